@@ -10,15 +10,43 @@ from pathlib import Path
 
 _SOURCES = Path(__file__).with_name("src")
 
+# PyTorch finds its own CUDA 13 runtime by RPATH, ahead of any search path, so ours is preloaded.
+# It has another name because the real one must still load, to supply the symbols that ours lacks.
+PRELOAD = "libstandin-runtime.so"
+
+# TensorFlow ignores every GPU unless it can open these, though its allocator calls none of them.
+_OPENED_ONLY = (
+    "libcublas.so.12",
+    "libcublasLt.so.12",
+    "libcudnn.so.9",
+    "libcufft.so.11",
+    "libcusolver.so.11",
+    "libcusparse.so.12",
+)
+
 
 def driver(missing=()):
     """A folder with NVML, less the `missing` symbols, and libcuda."""
 
     def make(folder):
-        _link(folder / "libcuda.so.1", ["cuda.c", "visible.c", "state.c"], "cu*")
+        sources = ["cuda.c", "errors.c", "streams.c", "virtual.c", "visible.c", "state.c"]
+        _link(folder / "libcuda.so.1", sources, "cu*")
         _link(folder / "libnvidia-ml.so.1", ["nvml.c", "state.c"], "nvml*", hide=missing)
 
     return _cached(["driver", *sorted(missing)], make)
+
+
+def runtime():
+    """A folder with the CUDA 12 libraries that TensorFlow opens, and `PRELOAD` for PyTorch."""
+
+    def make(folder):
+        _link(folder / "libcudart.so.12", ["runtime.c"], "cuda*", flags=["-DRUNTIME_VERSION=12050"])
+        sources = ["runtime.c", "loopback.c"]
+        _link(folder / PRELOAD, sources, "*cuda*; bind", flags=["-DRUNTIME_VERSION=13000"])
+        for name in _OPENED_ONLY:
+            _link(folder / name, [], "cu*")
+
+    return _cached(["runtime"], make)
 
 
 def _cached(variant, make):
@@ -46,12 +74,14 @@ def _cached(variant, make):
     return folder
 
 
-def _link(library, sources, exports, *, hide=()):
+def _link(library, sources, exports, *, hide=(), flags=()):
     script = library.with_name(f"{library.name}.map")
     hidden = "".join(f"{name}; " for name in hide)
     script.write_text(f"{{ global: {exports}; local: {hidden}*; }};")
-    command = ["cc", "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread"]
+    command = ["cc", "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread", *flags]
     command += [f"-Wl,-soname,{library.name}", f"-Wl,--version-script={script}"]
+    # TensorFlow exports CUDA's names too, and must not catch a library's calls to itself.
+    command += ["-Wl,-Bsymbolic"]
     # Unloading would pull the code from under the heartbeat thread.
     command += ["-Wl,-z,nodelete", "-o", library, *(_SOURCES / name for name in sources), "-ldl"]
     subprocess.run(command, check=True)

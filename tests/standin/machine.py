@@ -61,6 +61,9 @@ class Machine:
         linger: Seconds for which a dead process's memory stays in use, listed under no PID.
         missing: NVML symbols that the library does not export, as on an old driver.
         unsupported: NVML symbols that return NOT_SUPPORTED.
+        runtime: Also stand in for the CUDA runtime, so that the real TensorFlow and PyTorch can
+            allocate. They cannot compute: no kernel runs, and device memory has no contents.
+            A server that would listen on every address then listens on loopback only.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class Machine:
         linger=0.0,
         missing=(),
         unsupported=(),
+        runtime=False,
     ):
         self.gpus = list(gpus)
         if sum(1 + len(gpu.mig) for gpu in self.gpus) > MAX_DEVICES:
@@ -107,11 +111,12 @@ class Machine:
                 piece = Gpu(size, name, reserved=0, capability=gpu.capability, mode=gpu.mode)
                 self._add(piece, parent=index)
 
-        search = [build.driver(missing), os.environ.get("LD_LIBRARY_PATH")]
-        self.env = {
-            VARIABLE: str(path),
-            "LD_LIBRARY_PATH": os.pathsep.join(str(entry) for entry in search if entry),
-        }
+        self.env = {VARIABLE: str(path)}
+        if runtime:
+            libraries = build.runtime()
+            self._prepend("LD_LIBRARY_PATH", libraries)
+            self._prepend("LD_PRELOAD", libraries / build.PRELOAD)
+        self._prepend("LD_LIBRARY_PATH", build.driver(missing))
 
     @property
     def refusals(self):
@@ -150,6 +155,10 @@ class Machine:
         device.peak = self.peak(gpu)
         device.display = nbytes
         device.peak = self.peak(gpu)
+
+    def _prepend(self, variable, path):
+        rest = self.env.get(variable, os.environ.get(variable))
+        self.env[variable] = f"{path}{os.pathsep}{rest}" if rest else str(path)
 
     def _add(self, gpu, parent=_NONE):
         index = self._header.device_count

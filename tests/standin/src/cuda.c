@@ -147,12 +147,12 @@ static int attribute_of(Device *device, int attribute) {
         case ATTRIBUTE_PCI_BUS: return bus_of(device);
         /* The rest describe an ordinary Ampere card; frameworks divide by several of them. */
         case ATTRIBUTE_MULTIPROCESSORS: return 82;
+        case ATTRIBUTE_WARP: return 32;
         case 1: case 2: case 3: return 1024;  /* threads in a block, and along its x and y */
         case 4: return 64;                    /* along its z */
         case 5: return INT32_MAX;             /* blocks along a grid's x */
         case 6: case 7: return 65535;         /* along its y and z */
         case 8: return 48 << 10;              /* shared memory of a block */
-        case 10: return 32;                   /* threads in a warp */
         case 12: case 82: return 65536;       /* registers of a block, of a multiprocessor */
         case 13: return 1700000;              /* clock, kHz */
         case 36: return 9750000;              /* memory clock, kHz */
@@ -161,8 +161,9 @@ static int attribute_of(Device *device, int attribute) {
         case 39: return 1536;                 /* threads on a multiprocessor */
         case 41: return 1;                    /* unified addressing */
         case 81: case 97: return 100 << 10;   /* shared memory of a multiprocessor, by opt-in */
+        case 102: return 1;                   /* virtual memory management */
         case 106: return 16;                  /* blocks on a multiprocessor */
-        default: return 0;                    /* every optional feature is absent */
+        default: return 0;                    /* every other optional feature is absent */
     }
 }
 
@@ -170,6 +171,13 @@ int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
     TRY(check_device(ordinal));
     *value = attribute_of(visible[ordinal], attribute);
     return SUCCESS;
+}
+
+/* Memory has no contents, so there is nothing for a peer to reach. */
+int cuDeviceCanAccessPeer(int *can, int ordinal, int peer) {
+    TRY(check_device(ordinal));
+    *can = 0;
+    return check_device(peer);
 }
 
 /* Contexts */
@@ -276,6 +284,16 @@ int cuMemFree_v2(uint64_t pointer) {
         }
     }
     return unlocking(INVALID_VALUE);
+}
+
+int cuMemHostAlloc(void **pointer, size_t bytes, unsigned flags) {
+    TRY(check_context());
+    return posix_memalign(pointer, 4096, bytes) == 0 ? SUCCESS : OUT_OF_MEMORY;
+}
+
+int cuMemFreeHost(void *pointer) {
+    free(pointer);
+    return SUCCESS;
 }
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {

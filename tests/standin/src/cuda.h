@@ -22,6 +22,7 @@ enum {
 };
 
 enum {
+    ATTRIBUTE_WARP = 10,
     ATTRIBUTE_MULTIPROCESSORS = 16,
     ATTRIBUTE_INTEGRATED = 18,
     ATTRIBUTE_COMPUTE_MODE = 20,
@@ -43,11 +44,14 @@ int cuDeviceGetPCIBusId(char *text, int size, int ordinal);
 int cuDeviceGetUuid_v2(unsigned char uuid[16], int ordinal);
 int cuDeviceTotalMem_v2(size_t *bytes, int ordinal);
 int cuDeviceGetAttribute(int *value, int attribute, int ordinal);
+int cuDeviceCanAccessPeer(int *can, int ordinal, int peer);
 int cuDevicePrimaryCtxRetain(CUcontext *context, int ordinal);
+int cuDevicePrimaryCtxRelease_v2(int ordinal);
 int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active);
 int cuCtxSetCurrent(CUcontext context);
 int cuCtxGetCurrent(CUcontext *context);
 int cuCtxGetDevice(int *ordinal);
+int cuCtxGetStreamPriorityRange(int *least, int *greatest);
 int cuMemAlloc_v2(uint64_t *pointer, size_t bytes);
 int cuMemFree_v2(uint64_t pointer);
 int cuMemGetInfo_v2(size_t *available, size_t *total);

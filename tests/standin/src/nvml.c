@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "state.h"
@@ -47,6 +48,11 @@ typedef struct {
     uint64_t bytes;
     unsigned gpu_instance, compute_instance;
 } Process;
+
+typedef struct {
+    unsigned pid;
+    uint64_t bytes;
+} ProcessV1;
 
 typedef struct {
     unsigned gpu, memory;
@@ -284,7 +290,8 @@ static int list_processes(Kind kind, Device *device, unsigned *count, Process *l
         list[0] = describe(device, DISPLAY_PID, device->display);
     for (int64_t i = 0; shown && kind == COMPUTE && i < context_count(); i++) {
         Context *context = &machine->contexts[i];
-        if (context->stage != STAGE_ACTIVE || &machine->devices[context->device] != device) continue;
+        if (context->stage != STAGE_ACTIVE) continue;
+        if (&machine->devices[context->device] != device) continue;
         int64_t bytes = context->held;
         int pid = holder(context);
         if (pid > 0 && found++ < room) list[found - 1] = describe(device, pid, bytes);
@@ -305,6 +312,17 @@ PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS)
 PROCESS_LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
 PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, MPS)
 PROCESS_LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
+
+/* The first version has shorter entries, and PyTorch still calls it. */
+int nvmlDeviceGetComputeRunningProcesses(Device *device, unsigned *count, ProcessV1 *list) {
+    ENTER_WITH(device);
+    Process *full = list ? calloc(*count + 1, sizeof *full) : NULL;
+    int result = list_processes(COMPUTE, device, count, full);
+    for (unsigned i = 0; result == SUCCESS && i < *count; i++)
+        list[i] = (ProcessV1){full[i].pid, full[i].bytes};
+    free(full);
+    return result;
+}
 
 /* MIG. A card without slices answers as one that has no such feature. */
 
@@ -358,4 +376,22 @@ int nvmlDeviceGetTopologyCommonAncestor(Device *one, Device *other, unsigned *le
     if (one == other) *level = TOPOLOGY_INTERNAL;
     else *level = joined(one->pcie_switch, other->pcie_switch) ? TOPOLOGY_SINGLE : TOPOLOGY_SYSTEM;
     return SUCCESS;
+}
+
+/* Questions about single links, which the stand-in does not model. PyTorch refuses to report an
+ * out-of-memory error through a library that lacks them. */
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device *device, unsigned link, unsigned *type) {
+    ENTER_WITH(device);
+    return NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *device, unsigned link, PciInfo *info) {
+    ENTER_WITH(device);
+    return NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Device *device, void *info) {
+    ENTER_WITH(device);
+    return NOT_SUPPORTED;
 }

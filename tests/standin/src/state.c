@@ -143,8 +143,8 @@ static void record_peak(Device *device) {
     raise_peak(device, used(device));
     if (device->parent == NONE) return;
     int64_t total = 0;
-    for (Device *other = machine->devices; other < machine->devices + machine->device_count; other++)
-        if (other->parent == device->parent) total += used(other);
+    for (int i = machine->gpu_count; i < machine->device_count; i++)
+        if (machine->devices[i].parent == device->parent) total += used(&machine->devices[i]);
     raise_peak(card_of(device), total);
 }
 
