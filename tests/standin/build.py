@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -74,11 +75,16 @@ def _cached(variant, make):
     return folder
 
 
+def _compiler():
+    """Where the machine has none, the nox sessions install Zig's."""
+    return ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
+
+
 def _link(library, sources, exports, *, hide=(), flags=()):
     script = library.with_name(f"{library.name}.map")
     hidden = "".join(f"{name}; " for name in hide)
     script.write_text(f"{{ global: {exports}; local: {hidden}*; }};")
-    command = ["cc", "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread", *flags]
+    command = [*_compiler(), "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread", *flags]
     command += [f"-Wl,-soname,{library.name}", f"-Wl,--version-script={script}"]
     # TensorFlow exports CUDA's names too, and must not catch a library's calls to itself.
     command += ["-Wl,-Bsymbolic"]

@@ -1,0 +1,148 @@
+"""The facts that decisions are made from. Unknown is always None, never zero."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .sizes import Size
+
+Mode = Literal["shared", "exclusive", "prohibited"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """Something that can be claimed: a GPU, or a MIG slice of one."""
+
+    index: int
+    uuid: str
+    name: str
+    bus: str | None = None
+    capability: tuple[int, int] | None = None
+    #: For a MIG slice, the UUID of the GPU that it is cut from.
+    parent: str | None = None
+    #: Why the driver cannot reach it.
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory: int | None
+    #: A service, such as the MPS server, holds memory but does no work of its own.
+    kind: Literal["compute", "display", "service"] = "compute"
+    #: The id of the lease that it runs under.
+    lease: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A card at one instant."""
+
+    card: Card
+    total: int
+    reserved: int
+    #: Without the driver's reserve.
+    used: int
+    mode: Mode = "shared"
+    processes: tuple[Process, ...] = ()
+    #: Whether `processes` is complete, has sizes, and has PIDs that mean something to us.
+    itemised: bool = True
+    #: Whether it may be driving a screen.
+    screen: bool = False
+    #: Whether its memory is the system's.
+    unified: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return self.total - self.reserved
+
+
+@dataclass(frozen=True)
+class Holder:
+    pid: int
+    user: str
+    uid: int
+    #: False inside a PID namespace, where `pid` is not the number that NVML reports.
+    on_host: bool
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a lease has on one card."""
+
+    budget: int
+    #: The holder's own estimate of its use, for readers that NVML does not tell.
+    held: int = 0
+    #: What outsiders held at the grant, for the same readers.
+    outsiders: int | None = None
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: str
+    #: None if the entry cannot be read. It then claims its cards whole.
+    holder: Holder | None
+    parts: Mapping[str, Part]
+    size: Size = field(default_factory=Size)
+    since: float = 0.0
+    #: When `parts` were last admitted.
+    granted: float = 0.0
+    #: The lease that this one is a part of.
+    parent: str | None = None
+    #: No claim: only a note that a process without a session still holds memory.
+    idle: bool = False
+
+
+@dataclass(frozen=True)
+class Want:
+    """A request, in terms that any process can decide."""
+
+    size: Size
+    count: int
+    #: The UUIDs that would do.
+    gpus: tuple[str, ...]
+    #: "spread", "pack", or "order" for the order of `gpus`.
+    policy: str = "spread"
+    #: The lease to take a part of.
+    parent: str | None = None
+    #: The asker's own entry, which the grant takes the place of.
+    replaces: str | None = None
+    #: A lease that will not end before this request is served.
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Waiter:
+    id: str
+    holder: Holder
+    want: Want
+    #: Nanoseconds, both. `turn` moves on when an earlier waiter of the same user is served.
+    arrival: int
+    turn: int
+    stopped: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    readings: tuple[Reading, ...]
+    leases: tuple[Lease, ...] = ()
+    waiters: tuple[Waiter, ...] = ()
+    #: Leases whose holders died so lately that the driver may still count their memory.
+    gone: tuple[Lease, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why one GPU was passed over."""
+
+    index: int
+    uuid: str
+    cause: str
+    detail: str
+
+    def __str__(self) -> str:
+        mig = f" ({self.uuid[:12]})" if self.uuid.startswith("MIG-") else ""
+        return f"GPU {self.index}{mig}: {self.detail}"

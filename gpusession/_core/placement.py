@@ -1,0 +1,148 @@
+"""Whether a request fits a room, and which of the rooms that fit are best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from .accounting import STRAY, Room, Tenant
+from .model import Want
+from .sizes import LEAST_BUDGET, GiB, MiB, Size
+
+#: A released session that holds no more than this has only its context left.
+IDLE_CONTEXT = GiB + 256 * MiB
+
+#: How far apart two GPUs are, by UUID: 0 for NVLink, 1 for a PCIe switch, 2 for anything else.
+Distance = Callable[[str, str], int]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A budget, or the cause for which there is none and how many bytes are in the way."""
+
+    budget: int = 0
+    cause: str | None = None
+    short: int = 0
+
+
+def slack(nominal: int) -> int:
+    """How far a share's budget may shrink, so that a stray context does not lock it out."""
+    return min(max(GiB, nominal // 20), nominal // 3)
+
+
+def nominal(room: Room, size: Size) -> int:
+    if size.share is not None:
+        return int(size.share * room.offer) // MiB * MiB
+    return min(room.size, room.offer) if size.nbytes is None else size.nbytes
+
+
+def ruled_out(room: Room, size: Size) -> str | None:
+    """The cause for which no amount of waiting would help, if there is one."""
+    if room.reading.mode == "prohibited":
+        return "prohibited"
+    asked = nominal(room, size)
+    if asked < LEAST_BUDGET:
+        return "share_too_small"
+    if size.share is not None:
+        return "too_small" if size.share > _share_limit(room) or _least(asked) > room.size else None
+    # With unified memory the offer moves with the system's use, so it rules nothing out.
+    limit = room.size if room.reading.unified else min(room.size, room.offer)
+    return "too_small" if asked > limit else None
+
+
+def fit(room: Room, want: Want) -> Fit:
+    size = want.size
+    if cause := ruled_out(room, size):
+        return Fit(cause=cause, short=room.size)
+    others = [t for t in room.tenants if t.lease.id != want.replaces]
+    taken = sum(t.amount for t in others)
+    free = room.size - room.outsiders - taken
+    asked = nominal(room, size)
+    if shrinks(room, want):
+        return Fit(asked)
+
+    in_the_way = max(1, taken + room.outsiders - room.display)
+    if room.reading.mode == "exclusive" and (others or room.busy):
+        return Fit(cause="exclusive", short=in_the_way)
+    if any(t.lease.size.whole and not t.lease.idle for t in others):
+        return Fit(cause="taken_whole", short=in_the_way if size.whole else asked)
+    if size.whole:
+        if (room.busy and not room.within) or not all(map(_is_idle_context, others)):
+            return Fit(cause="in_use", short=in_the_way)
+        least, asked = LEAST_BUDGET, free
+    elif size.share is not None and _shares(room, others) + size.share <= _share_limit(room):
+        least = _least(asked)
+    else:
+        least = asked
+    if free < least:
+        return Fit(cause="full", short=least - free)
+    budget = asked if asked <= free else free // MiB * MiB
+    return Fit(cause="settling") if budget > free - room.unsettled else Fit(budget)
+
+
+def shrinks(room: Room, want: Want) -> bool:
+    """Whether the asker has this much already. Giving memory back never has to wait."""
+    if want.replaces is None or want.size.whole:
+        return False
+    own = next((t.lease for t in room.tenants if t.lease.id == want.replaces), None)
+    return own is not None and nominal(room, want.size) <= own.parts[room.reading.card.uuid].budget
+
+
+def choose(
+    rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want, distance: Distance
+) -> list[str]:
+    """The best `want.count` of the rooms in *fits*, in the order that CUDA is to see them."""
+    if want.policy == "order":
+        return list(fits)[: want.count]
+
+    def preference(uuid: str) -> tuple[bool, float, int]:
+        room = rooms[uuid]
+        shrunk = fits[uuid].budget < nominal(room, want.size) - STRAY
+        # Rounded, so that a few stray MiB do not decide.
+        emptiness, free = round(room.free / room.size, 2), room.free // GiB
+        return (shrunk, emptiness, free) if want.policy == "pack" else (shrunk, -emptiness, -free)
+
+    ranked = sorted(fits, key=preference)
+    group = ranked[:1] if want.count == 1 else _closest(rooms, ranked, want.count, distance)
+    # Collective libraries expect every process to list its GPUs in the same order.
+    return [uuid for uuid in fits if uuid in group]
+
+
+def _closest(
+    rooms: Mapping[str, Room], ranked: Sequence[str], count: int, distance: Distance
+) -> list[str]:
+    """Grow a group from each GPU in turn: trying every subset of 16 would take seconds."""
+    rank = {uuid: place for place, uuid in enumerate(ranked)}
+
+    def cost(group: Sequence[str]) -> tuple[int, int, int, int]:
+        links = [distance(a, b) for a, b in combinations(group, 2)]
+        models = {rooms[uuid].reading.card.name for uuid in group}
+        return max(links), sum(links), len(models), sum(rank[uuid] for uuid in group)
+
+    groups = [[seed] for seed in ranked] if count < len(ranked) else [list(ranked)]
+    for group in groups:
+        while len(group) < count:
+            group[:] = min(([*group, uuid] for uuid in ranked if uuid not in group), key=cost)
+    return min(groups, key=cost)
+
+
+def _least(asked: int) -> int:
+    return max(LEAST_BUDGET, asked - slack(asked))
+
+
+def _is_idle_context(tenant: Tenant) -> bool:
+    return tenant.lease.idle and tenant.amount <= IDLE_CONTEXT
+
+
+def _shares(room: Room, tenants: Sequence[Tenant]) -> float:
+    uuid = room.reading.card.uuid
+    claims = [t.lease for t in tenants if not t.lease.idle]
+    return sum(c.size.share or c.parts[uuid].budget / max(1, room.offer) for c in claims)
+
+
+def _share_limit(room: Room) -> float:
+    rounding = 1e-6  # Ten times 0.1 is not 1 in floating point.
+    if room.within is None or room.within.size.whole:
+        return 1 + rounding
+    return (room.within.size.share or room.size / max(1, room.offer)) + rounding

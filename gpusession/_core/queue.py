@@ -1,0 +1,157 @@
+"""Who is served next.
+
+Waiters stand in the order of their `turn`, which starts as their arrival. When one is served, the
+later waiters of the same user go to the back. Users so take turns, and since a waiter is sent back
+only by its user's earlier ones, it is sent back only so often.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from .accounting import Room, Tenant, rooms
+from .model import Lease, Part, Snapshot, Waiter, Want
+from .placement import Distance, Fit, choose, fit, ruled_out, shrinks
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a waiter gets now, given those before it."""
+
+    #: The rooms as it finds them, and how it fits each.
+    rooms: Mapping[str, Room]
+    fits: Mapping[str, Fit]
+    #: The budget on each GPU. Empty if it must wait.
+    grant: Mapping[str, int] = field(default_factory=dict)
+    #: Whether it would not fit even with every lease gone.
+    hopeless: bool = False
+
+
+def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
+    """A verdict for each waiter that is not stopped. The grants can all be made together."""
+    claims = {lease.id for lease in snapshot.leases if not lease.idle}
+    lines: dict[str | None, list[Waiter]] = {}
+    for waiter in sorted(snapshot.waiters, key=_place):
+        if not waiter.stopped:
+            parent = waiter.want.parent
+            lines.setdefault(parent if parent in claims else None, []).append(waiter)
+    verdicts = {}
+    for parent, line in lines.items():
+        verdicts.update(_Round(rooms(snapshot, parent), line, distance).serve())
+    return verdicts
+
+
+def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:
+    uid = served.holder.uid
+    return [w for w in waiters if w.holder.uid == uid and w.arrival > served.arrival]
+
+
+def expected_order(waiters: Iterable[Waiter]) -> list[Waiter]:
+    """The order of service if each waiter is served when its turn comes."""
+    turns: dict[int, list[Waiter]] = {}
+    for waiter in sorted(waiters, key=_place):
+        turns.setdefault(waiter.holder.uid, []).append(waiter)
+    rounds = max(map(len, turns.values()), default=0)
+    return [line[n] for n in range(rounds) for line in turns.values() if n < len(line)]
+
+
+def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
+    """The latest earlier waiter that sees all that *me* does, and so can watch for both.
+
+    A waiter with no guide is a lookout. Only lookouts read the GPUs while they wait.
+    """
+    wanted = set(me.want.gpus)
+    earlier = (w for w in waiters if (w.arrival, w.id) < (me.arrival, me.id) and not w.stopped)
+    able = (
+        w for w in earlier if w.holder.on_host == me.holder.on_host and wanted <= set(w.want.gpus)
+    )
+    return max(able, key=lambda w: (w.arrival, w.id), default=None)
+
+
+def lookouts(waiters: Iterable[Waiter]) -> list[Waiter]:
+    found: list[Waiter] = []
+    for waiter in sorted(waiters, key=lambda w: (w.arrival, w.id)):
+        if not waiter.stopped and guide(found, waiter) is None:
+            found.append(waiter)
+    return found
+
+
+def _place(waiter: Waiter) -> tuple[int, int, str]:
+    return waiter.turn, waiter.arrival, waiter.id
+
+
+class _Round:
+    """One pass down a line, in which each waiter takes its room or holds some back."""
+
+    def __init__(self, rooms: dict[str, Room], line: Sequence[Waiter], distance: Distance) -> None:
+        self.rooms = rooms
+        self.line = list(line)
+        self.distance = distance
+        #: Leases that will not end until some waiter is served.
+        self.owners = {w.want.owner for w in line if w.want.owner}
+        self.held: set[str] = set()
+        #: The part of `held` that also stops requests with an owner.
+        self.held_firmly: set[str] = set()
+
+    def serve(self) -> dict[str, Verdict]:
+        verdicts = {}
+        refused: dict[Want, Verdict] = {}  # A sweep asks the same thing hundreds of times.
+        while self.line:
+            waiter = self.line.pop(0)
+            verdict = verdicts[waiter.id] = refused.get(waiter.want) or self._judge(waiter.want)
+            if verdict.grant:
+                self._admit(waiter, verdict.grant)
+                refused.clear()
+            else:
+                refused[waiter.want] = verdict
+        return verdicts
+
+    def _judge(self, want: Want) -> Verdict:
+        rooms = {uuid: self.rooms[uuid] for uuid in want.gpus if uuid in self.rooms}
+        fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
+        held = self.held_firmly if want.owner else self.held
+        shown = {
+            uuid: Fit(cause="queue")
+            if uuid in held and not found.cause and not shrinks(rooms[uuid], want)
+            else found
+            for uuid, found in fits.items()
+        }
+        open_to_it = {uuid: found for uuid, found in shown.items() if not found.cause}
+        if len(open_to_it) >= want.count:
+            chosen = choose(rooms, open_to_it, want, self.distance)
+            return Verdict(rooms, shown, {uuid: fits[uuid].budget for uuid in chosen})
+        return Verdict(rooms, shown, hopeless=not self._hold_back(want, rooms, fits))
+
+    def _hold_back(self, want: Want, rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> bool:
+        """Keep the GPUs nearest to fitting from later requests. False if that could not help."""
+        staying = {want.owner or "", want.replaces or ""}
+        possible = [
+            uuid
+            for uuid, room in rooms.items()
+            if not ruled_out(room, want.size) and not fit(room.keeping(staying), want).cause
+        ]
+        # From inside a container some of its GPUs may be out of sight. They may well be fine.
+        if len(possible) + len(want.gpus) - len(rooms) < want.count:
+            return False
+        nearest = sorted(possible, key=lambda uuid: (fits[uuid].short, uuid not in self.held))
+        nearest = nearest[: want.count]
+        self.held.update(nearest)
+        # If it waits for a lease whose end waits for a later request, that request must pass.
+        if not any(fit(rooms[uuid].keeping(self.owners | staying), want).cause for uuid in nearest):
+            self.held_firmly.update(nearest)
+        return True
+
+    def _admit(self, waiter: Waiter, grant: Mapping[str, int]) -> None:
+        want = waiter.want
+        parts = {uuid: Part(budget) for uuid, budget in grant.items()}
+        lease = Lease(waiter.id, waiter.holder, parts, want.size)
+        for uuid, budget in grant.items():
+            room = self.rooms[uuid]
+            # What a shrinking holder gives back is not on offer until it has said so itself.
+            before = [t.amount for t in room.tenants if t.lease.id == want.replaces]
+            others = [t for t in room.tenants if t.lease.id != want.replaces]
+            tenant = Tenant(lease, max([budget, *before]))
+            self.rooms[uuid] = replace(room, tenants=(*others, tenant))
+        back = {w.id for w in sent_back(self.line, waiter)}
+        self.line.sort(key=lambda w: w.id in back)

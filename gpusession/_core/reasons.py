@@ -1,0 +1,70 @@
+"""Why a GPU was passed over, in words. Errors and the waiting message both print these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .accounting import STRAY, Room, Tenant
+from .model import Card, Holder, Reason, Want
+from .placement import Fit, nominal
+from .records import inert
+from .sizes import LEAST_BUDGET, show
+
+_MOST_NAMED = 4
+
+
+def passed_over(card: Card, cause: str, detail: str) -> Reason:
+    return Reason(card.index, card.uuid, cause, detail)
+
+
+def who(holder: Holder | None) -> str:
+    if holder is None:
+        return "a holder whose ledger entry cannot be read"
+    label = f' "{inert(holder.label)[:40]}"' if holder.label else ""
+    return f"{holder.user}{label} (pid {holder.pid})"
+
+
+def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> list[Reason]:
+    return [reason(rooms[uuid], found.cause or "count", want) for uuid, found in fits.items()]
+
+
+def reason(room: Room, cause: str, want: Want) -> Reason:
+    asked = nominal(room, want.size)
+    others = [t for t in room.tenants if t.lease.id != want.replaces]
+    free = max(0, room.size - room.outsiders - sum(t.amount for t in others))
+    holders = ", ".join(_holders(room, others))
+    has = "the inherited lease has" if room.within else "it offers"
+    details = {
+        "prohibited": "its compute mode is PROHIBITED",
+        "share_too_small": f"that is {show(asked)} here, and a budget must be at least "
+        f"{show(LEAST_BUDGET)} since it includes the CUDA context",
+        "too_small": f"{has} only {show(min(room.size, room.offer))}",
+        "exclusive": f"it is in EXCLUSIVE_PROCESS mode, and used by {holders}",
+        "taken_whole": f"claimed whole by {holders}",
+        "in_use": f"in use by {holders}",
+        "full": f"{show(free)} free, {show(asked)} needed; held by {holders}",
+        "settling": "the driver is still freeing the memory of a job that has ended",
+        "queue": "kept for a request that is earlier in line",
+        "count": f"it has room, but {want.count} GPUs are needed together",
+    }
+    return passed_over(room.reading.card, cause, details[cause])
+
+
+def _holders(room: Room, tenants: list[Tenant]) -> list[str]:
+    largest = sorted(tenants, key=lambda t: -t.amount)
+    named = [
+        f"{who(t.lease.holder)} {show(t.amount)}{' left after release' if t.lease.idle else ''}"
+        for t in largest[:_MOST_NAMED]
+    ]
+    if len(largest) > _MOST_NAMED:
+        named.append(f"{len(largest) - _MOST_NAMED} more")
+    if room.within and room.outsiders:
+        named.append(f"the lease's own holder {show(room.outsiders)}")
+    elif room.busy:
+        pids = [p.pid for p in room.reading.processes if p.kind == "compute" and not p.lease]
+        listed = ", ".join(map(str, pids[:_MOST_NAMED])) if room.reading.itemised else ""
+        which = f" (pid {listed})" if listed else ""
+        named.append(f"processes without a lease{which} {show(room.outsiders - room.display)}")
+    if room.display > STRAY:
+        named.append(f"the {'system' if room.reading.unified else 'display'} {show(room.display)}")
+    return named or ["the driver"]

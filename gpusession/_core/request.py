@@ -1,0 +1,155 @@
+"""The arguments of ``acquire``, checked before anything is touched."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from ..errors import InvalidRequestError
+from .sizes import Size, parse_mem
+
+LONGEST_LABEL = 200
+
+_BACKEND_ALIASES = {"pytorch": "torch", "tf": "tensorflow"}
+
+
+@dataclass(frozen=True)
+class Request:
+    size: Size
+    count: int
+    growth: bool
+    timeout: float | None
+    devices: tuple[int | str, ...] | None
+    #: Each named framework's part of the cap. The parts add up to 1.
+    backends: Mapping[str, float]
+    label: str | None
+    policy: str
+    cpu_fallback: bool
+
+    def __str__(self) -> str:
+        return describe(self.size, self.count)
+
+
+def describe(size: Size, count: int) -> str:
+    if count == 1:
+        return str(size)
+    if size.whole:
+        return f"{count} whole GPUs"
+    return f"{str(size).removesuffix(' of a GPU')} on each of {count} GPUs"
+
+
+def parse_request(
+    mem: object = None,
+    *,
+    frameworks: Collection[str],
+    count: object = 1,
+    growth: object = True,
+    timeout: object = None,
+    devices: object = None,
+    backend: object = None,
+    label: object = None,
+    policy: object = "spread",
+    fallback: object = None,
+) -> Request:
+    if label is not None and not isinstance(label, str):
+        raise _refusal("label", label, "Give text, or None.")
+    if policy not in ("spread", "pack"):
+        raise _refusal(
+            "policy", policy, "Give 'spread' (the emptiest GPU) or 'pack' (the fullest)."
+        )
+    if fallback not in (None, "cpu"):
+        raise _refusal("fallback", fallback, "Give 'cpu', or None to fail where there is no GPU.")
+    return Request(
+        size=parse_mem(mem),
+        count=parse_count("count", count),
+        growth=_flag("growth", growth),
+        timeout=parse_timeout(timeout),
+        devices=_devices(devices),
+        backends=_backends(backend, frameworks),
+        label=label[:LONGEST_LABEL] if label else None,
+        policy=str(policy),
+        cpu_fallback=fallback == "cpu",
+    )
+
+
+def parse_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise _refusal(name, value, "Give a whole number, 1 or more.")
+    return int(value)
+
+
+def parse_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    seconds = _number(timeout)
+    if not seconds >= 0:
+        raise _refusal(
+            "timeout", timeout, "Give seconds as a number, 0 to try once, or None to wait."
+        )
+    return None if seconds == math.inf else seconds
+
+
+def _number(value: object) -> float:
+    """NaN, which fails every comparison, for what is not a number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return math.nan
+    return float(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise _refusal(name, value, "Give True or False.")
+    return bool(value)
+
+
+def _devices(devices: object) -> tuple[int | str, ...] | None:
+    if devices is None:
+        return None
+    forms = "Give indices as nvidia-smi prints them, or UUIDs: [0, 1], '0,1' or 'GPU-1a2b'."
+    items: Iterable[object]
+    if isinstance(devices, str):
+        items = devices.replace(",", " ").split()
+    elif isinstance(devices, Iterable) and not isinstance(devices, (bytes, Mapping)):
+        items = devices
+    else:
+        items = [devices]
+    parsed: list[int | str] = []
+    for item in items:
+        text = str(item).strip() if isinstance(item, (str, numbers.Integral)) else ""
+        if re.fullmatch("[0-9]{1,9}", text):
+            parsed.append(int(text))
+        elif re.fullmatch(r"(?i)(GPU|MIG)-\S+", text):
+            parsed.append(text)
+        else:
+            raise InvalidRequestError(f"devices={devices!r}: {item!r} names no GPU.", fix=forms)
+    if not parsed:
+        raise InvalidRequestError(f"devices={devices!r} is empty.", fix=f"{forms} None means any.")
+    return tuple(dict.fromkeys(parsed))
+
+
+def _backends(backend: object, frameworks: Collection[str]) -> dict[str, float]:
+    if backend is None:
+        return {}
+    forms = f"Give one of {', '.join(frameworks)}, or a split such as {{'torch': 3, 'cupy': 1}}."
+    split = {backend: 1} if isinstance(backend, str) else backend
+    if not isinstance(split, Mapping) or not split:
+        raise _refusal("backend", backend, forms)
+    weights: dict[str, float] = {}
+    for written, weight in split.items():
+        name = str(written).strip().lower()
+        name = _BACKEND_ALIASES.get(name, name)
+        if name == "keras":
+            raise _refusal("backend", backend, f"Name the framework that Keras runs on. {forms}")
+        if name not in frameworks or name in weights:
+            raise _refusal("backend", backend, forms)
+        weights[name] = _number(weight)
+        if not 0 < weights[name] < math.inf:
+            raise _refusal("backend", backend, f"The weight of {name} must be a positive number.")
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+def _refusal(name: str, value: object, fix: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{name}={value!r} is not valid.", fix=fix)

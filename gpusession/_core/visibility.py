@@ -1,0 +1,98 @@
+"""``CUDA_VISIBLE_DEVICES``, read as the driver reads it and written so that it cannot mislead."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..errors import InvalidRequestError
+from .model import Card
+
+_INDEX = r"(?a)\s*([+-]?\d{1,18})"
+
+
+def names_no_gpu(value: str) -> bool:
+    """Whether this is one of the usual ways to say "no GPU" on purpose."""
+    return value.strip().lower() in ("", "-1", "none", "void", "nodevfiles")
+
+
+def uses_indices(value: str) -> bool:
+    return re.match(_INDEX, value) is not None
+
+
+def cuda_order(cards: Sequence[Card], setting: str | None) -> list[Card] | None:
+    """The cards as CUDA numbers them under ``CUDA_DEVICE_ORDER``; None if only CUDA can say."""
+    if any(card.fault or card.parent for card in cards):
+        return None
+    # The default is fastest first, by a measure that the driver does not publish.
+    if setting != "PCI_BUS_ID" and len({card.name for card in cards}) > 1:
+        return None
+    if all(card.bus for card in cards):
+        return sorted(cards, key=lambda card: card.bus or "")
+    return list(cards)
+
+
+def visible(value: str, cards: Sequence[Card]) -> list[Card]:
+    """The cards that *value* leaves visible. For indices, *cards* must be in CUDA's order.
+
+    The list ends at the first entry that names nothing, and a repeat voids all of it.
+    """
+    by_index = uses_indices(value)
+    found: list[Card] = []
+    for entry in value.split(","):
+        if by_index:
+            number = re.match(_INDEX, entry)  # The driver ignores whatever follows the digits.
+            index = int(number[1]) if number else -1
+            named = [cards[index]] if 0 <= index < len(cards) else []
+        else:
+            named = _by_uuid(entry.rstrip(), cards) if entry.startswith(("GPU-", "MIG-")) else []
+        if not named:
+            break
+        if any(card in found for card in named):
+            return []
+        found += named
+    return found
+
+
+def requested(devices: Sequence[int | str], cards: Sequence[Card]) -> list[Card]:
+    """The cards that the ``devices`` argument names. A GPU in MIG mode stands for its slices."""
+    found: list[Card] = []
+    for device in devices:
+        if isinstance(device, int):
+            named = [card for card in cards if card.index == device]
+        else:
+            named = _by_uuid(device, cards)
+        if not named:
+            known = ", ".join(f"{card.index} ({card.uuid[:12]})" for card in cards)
+            raise InvalidRequestError(
+                f"devices: {device!r} does not name one GPU of this machine.",
+                fix=f"It has {known}.",
+            )
+        found += [card for card in named if card not in found]
+    return found
+
+
+def pin(chosen: Sequence[Card], cards: Sequence[Card], *, by_uuid: bool = False) -> dict[str, str]:
+    """The settings that leave exactly *chosen* visible.
+
+    Some libraries call ``int()`` on the entries, so indices are used wherever they are certain.
+    """
+    order = cuda_order(cards, "PCI_BUS_ID")
+    if by_uuid or order is None or not all(card.bus for card in cards):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(card.uuid for card in chosen)}
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(str(order.index(card)) for card in chosen),
+    }
+
+
+def _by_uuid(prefix: str, cards: Sequence[Card]) -> list[Card]:
+    prefix = prefix.lower()
+    if len(prefix) <= len("gpu-"):
+        return []
+    matches: dict[str, list[Card]] = {}
+    for card in cards:
+        for uuid in (card.uuid, card.parent or ""):
+            if uuid.lower().startswith(prefix):
+                matches.setdefault(uuid, []).append(card)
+    return next(iter(matches.values())) if len(matches) == 1 else []

@@ -1,0 +1,1 @@
+"""One gateway for each thing outside the process."""

@@ -1,0 +1,125 @@
+"""What the CUDA driver has done in this process, found out without starting it.
+
+The frameworks cannot be asked: ``torch.cuda.is_available()`` starts CUDA and PyTorch still calls
+itself uninitialised. A loaded library proves nothing either, since NVML loads it too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import ctypes
+
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+_library: ctypes.CDLL | None = None
+_started_at_fork = False
+_forked_after_start = False
+
+
+def started() -> bool:
+    return _device_count() is not None
+
+
+def forked_after_start() -> bool:
+    """Whether an ancestor forked us after it had started CUDA, which can then never work here."""
+    return _forked_after_start
+
+
+def visible() -> list[str]:
+    """The GPUs that CUDA sees, as bare hexadecimal UUIDs. Empty until it has started."""
+    import ctypes
+
+    cuda, found = _loaded(), []
+    for ordinal in range(_device_count() or 0):
+        assert cuda is not None
+        uuid = ctypes.create_string_buffer(16)
+        # Only the second version tells MIG slices apart.
+        (getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid)(uuid, ordinal)
+        found.append(uuid.raw.hex())
+    return found
+
+
+def bare(uuid: str) -> str:
+    """One of NVML's UUIDs in the form that `visible` gives."""
+    return uuid[4:].replace("-", "").lower()
+
+
+def total_memory(ordinal: int) -> int:
+    """Zero if CUDA has not started, or has no such device."""
+    import ctypes
+
+    cuda, total = _loaded(), ctypes.c_size_t()
+    return (
+        total.value if cuda and cuda.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal) == 0 else 0
+    )
+
+
+def has_context(ordinal: int) -> bool:
+    import ctypes
+
+    cuda, flags, active = _loaded(), ctypes.c_uint(), ctypes.c_int()
+    if cuda is None:
+        return False
+    failed = cuda.cuDevicePrimaryCtxGetState(ordinal, ctypes.byref(flags), ctypes.byref(active))
+    return not failed and bool(active.value)
+
+
+def visible_to_a_child() -> list[str] | None:
+    """What CUDA would see if it started now, asked in a throw-away process. None if that fails."""
+    import subprocess
+
+    try:
+        command = [sys.executable, "-I", "-S", __file__]
+        child = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return child.stdout.split()
+
+
+def _loaded() -> ctypes.CDLL | None:
+    global _library
+    if _library is None:
+        import ctypes
+
+        try:
+            _library = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+        except OSError:
+            return None
+    return _library
+
+
+def _device_count() -> int | None:
+    import ctypes
+
+    cuda, count = _loaded(), ctypes.c_int()
+    return count.value if cuda and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0 else None
+
+
+def _before_fork() -> None:
+    # In the child the driver claims not to have started, and yet refuses to start.
+    global _started_at_fork
+    _started_at_fork = _forked_after_start or started()
+
+
+def _in_child() -> None:
+    global _forked_after_start
+    _forked_after_start = _started_at_fork
+
+
+def _list_devices() -> int:
+    import ctypes
+
+    no_device, bad_list = 100, 101
+    code = ctypes.CDLL(LIBRARY).cuInit(0)
+    sys.stdout.write("\n".join(visible()))
+    return 0 if code in (0, no_device, bad_list) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(_list_devices())
+elif hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -1,0 +1,54 @@
+"""Our changes to the environment, so that they can be undone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+#: For each variable that we have set: the value before that, and ours.
+_changes: dict[str, tuple[str | None, str | None]] = {}
+
+
+def change(settings: Mapping[str, str | None]) -> None:
+    for name, value in settings.items():
+        _changes[name] = (original(name), value)
+        _put(name, value)
+
+
+def original(name: str) -> str | None:
+    """The user's own value: from before our change, or what they have set since."""
+    now = os.environ.get(name)
+    before, ours = _changes.get(name, (now, now))
+    return before if now == ours else now
+
+
+def restore(*names: str) -> None:
+    """Undo the changes to these variables, or to all."""
+    for name in names or list(_changes):
+        _put(name, original(name))
+        _changes.pop(name, None)
+
+
+def snapshot() -> dict[str, tuple[str | None, str | None]]:
+    return dict(_changes)
+
+
+def revert(earlier: Mapping[str, tuple[str | None, str | None]]) -> None:
+    """Undo the changes since a `snapshot`."""
+    for name in list(_changes):
+        if name not in earlier:
+            restore(name)
+        elif _changes[name] != earlier[name]:
+            change({name: earlier[name][1]})
+
+
+def _put(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+if hasattr(os, "register_at_fork"):
+    # What a child inherits is not its own change, and not for it to undo.
+    os.register_at_fork(after_in_child=_changes.clear)

@@ -1,0 +1,182 @@
+"""The folder that all users share, and the one lock under which decisions are made."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from .._core import queue, records
+from .._core.model import Lease
+from ..errors import AcquireTimeoutError, GpuSessionError, LedgerError
+from .entry import Entry
+from .folder import Folder, fresh_id, is_at
+from .location import SETTING, Location
+from .locks import Descriptor
+from .scan import Contents, scan, unregistered
+
+_LOCK = "lock"
+_STAMP = 128
+#: A decision takes milliseconds. Whoever keeps the lock for this many seconds is stuck.
+_STUCK = 1.0
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space on its disk",
+    errno.EDQUOT: "Free some of this user's quota",
+    errno.EROFS: "Mount it writable",
+    errno.EACCES: "Give it mode 0777, and its file `lock` mode 0666",
+    errno.ELOOP: "Remove the link: links there are never followed",
+    errno.ENOTDIR: "Remove the file or link that has its name",
+    errno.EMFILE: "Close some files in this process, or raise `ulimit -n`",
+}
+
+
+class Ledger:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def read(self, uuids: Collection[str]) -> Contents:
+        """The entries now. It takes no lock and writes nothing, so it never holds up a claim."""
+        for _ in range(2):  # A lease granted in mid-read looks unregistered, but only once.
+            with self.errors():
+                try:
+                    with Folder(self.location) as folder:
+                        contents = scan(folder, uuids)
+                except FileNotFoundError:
+                    contents = Contents()
+            lost = unregistered(self.location, contents, uuids)
+            if not lost:
+                break
+        contents.leases += lost
+        return contents
+
+    @contextmanager
+    def locked(
+        self, deadline: float | None, waiting: Callable[[str | None], None] = lambda _: None
+    ) -> Iterator[Folder]:
+        """Hold the lock. *waiting* is called meanwhile, with the holder's name if that is stuck."""
+        with self.errors():
+            folder, lock = self._take_lock(deadline, waiting)
+            try:
+                yield folder
+            finally:
+                lock.close()
+                folder.close()
+
+    def save(self, entry: Entry[Lease], value: Lease | None, deadline: float | None) -> None:
+        with self.locked(deadline) as folder:
+            entry.write(folder, value)
+
+    def sweep(self, folder: Folder, contents: Contents, lingers: Callable[[Lease], bool]) -> None:
+        """Clear away the dead, but for a note of those whose memory may be mistaken for others'."""
+        for file in contents.litter:
+            folder.remove(file)
+        for lease in contents.dead:
+            file = contents.files.pop(lease.id)
+            if lingers(lease):
+                note = file.replace("lease", "gone", 1)
+                with suppress(OSError):
+                    folder.rename(file, note)
+                    folder.stamp(note)
+                    contents.gone.append(lease)
+            else:
+                folder.remove(file)
+                folder.remove(f"{lease.id}.json")
+
+    def ring(self, files: Iterable[str]) -> None:
+        """Wake these waiters."""
+        for file in files:
+            with suppress(OSError), Folder(self.location) as folder:
+                fd = folder.open(file, os.O_RDWR)  # With a reader of our own there is no SIGPIPE.
+                try:
+                    if stat.S_ISFIFO(os.fstat(fd).st_mode):
+                        os.write(fd, b"!")
+                finally:
+                    os.close(fd)
+
+    def nudge(self) -> None:
+        """Have the line looked at, after a change that closes nothing that a lookout watches."""
+        with suppress(LedgerError):
+            contents = self.read(())
+            self.ring(contents.files[waiter.id] for waiter in queue.lookouts(contents.waiters))
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # No errno: a time-out of ours, or an alarm of the caller's.
+            if isinstance(error, GpuSessionError) or error.errno is None:
+                raise
+            advice = _ADVICE.get(error.errno, "Mend it")
+            file = f" ({error.filename})" if error.filename == _LOCK else ""
+            raise LedgerError(
+                f"The ledger {self.location.path} cannot be used: {error.strerror}{file}.",
+                fix=f"{advice}; or set {SETTING}, for all users alike, to a folder they share.",
+            ) from error
+
+    def _take_lock(
+        self, deadline: float | None, waiting: Callable[[str | None], None]
+    ) -> tuple[Folder, Descriptor]:
+        for attempts_left in reversed(range(20)):
+            folder = lock = None
+            try:
+                folder = Folder(self.location, create=True)
+                lock = Descriptor(lambda: folder.open_shared(_LOCK))  # noqa: B023
+                self._wait_for(lock, deadline, waiting)
+                return folder, lock
+            except BaseException as error:
+                for opened in (lock, folder):
+                    if opened:
+                        opened.close()
+                # The folder was deleted, or replaced by someone who made it at the same moment.
+                if not isinstance(error, FileNotFoundError) or not attempts_left:
+                    raise
+        raise AssertionError("unreachable")
+
+    def _wait_for(
+        self, lock: Descriptor, deadline: float | None, waiting: Callable[[str | None], None]
+    ) -> None:
+        """Polls, because a blocking lock could not honour a time-out."""
+        found = os.fstat(lock.fd)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EINVAL, "it is not a plain file", _LOCK)
+        stamp, since, pause = b"", time.monotonic(), 0.0001
+        while not lock.try_lock():
+            self._check_still_there(lock)
+            now, seen = time.monotonic(), os.pread(lock.fd, _STAMP, 0)
+            if seen != stamp:
+                stamp, since = seen, now
+            stuck = _holder(stamp) if now - since > _STUCK else None
+            if stuck and deadline is not None and now >= deadline:
+                raise AcquireTimeoutError(
+                    f"The ledger {self.location.path} is locked by {stuck}.",
+                    fix="That process is stopped or hung: resume or end it.",
+                )
+            waiting(stuck)
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+        self._check_still_there(lock)
+        if found.st_nlink == 1:  # A planted hard link must not make us write to another file.
+            with suppress(OSError):
+                os.pwrite(
+                    lock.fd, f"{os.getpid()} {os.getuid()} {fresh_id()}".encode().ljust(_STAMP), 0
+                )
+
+    def _check_still_there(self, lock: Descriptor) -> None:
+        if not is_at(lock.fd, self.location, _LOCK):
+            raise FileNotFoundError(errno.ENOENT, "it keeps being deleted")
+
+
+def _holder(stamp: bytes) -> str:
+    import pwd
+
+    pid, uid, *_ = *records.inert(stamp.decode(errors="replace")).split(), "", ""
+    if not pid.isdigit():
+        return "an unknown process"
+    with suppress(KeyError, ValueError, OverflowError):
+        return f"pid {pid} of {pwd.getpwuid(int(uid)).pw_name}"
+    return f"pid {pid} of uid {uid}"

@@ -1,0 +1,79 @@
+"""Where the ledger is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+from ..errors import InvalidRequestError
+from . import console
+
+SETTING = "GPUSESSION_DIR"
+_PREPARED = "/run/gpusession"
+_DEFAULT = "/tmp/gpusession"  # Not TMPDIR, which differs from user to user and from job to job.
+
+
+@dataclass(frozen=True)
+class Location:
+    #: The last part of the path is never followed if it is a link.
+    path: str
+    #: The ledger that this one is kept inside.
+    outer: Location | None = None
+
+    def inside(self, name: str) -> Location:
+        return Location(os.path.join(self.path, name), self)
+
+
+def locate() -> Location:
+    chosen = os.environ.get(SETTING)
+    if not chosen:
+        return Location(os.path.realpath(_PREPARED) if os.path.exists(_PREPARED) else _DEFAULT)
+    if not os.path.isabs(chosen):
+        raise InvalidRequestError(
+            f"{SETTING}={chosen!r} is not an absolute path.",
+            fix=f"Every user and job must reach the same folder: give one such as {_PREPARED}.",
+        )
+    # Whoever sets the variable may mean a link. One at the default path, anyone could have put.
+    return Location(_DEFAULT if os.path.normpath(chosen) == _DEFAULT else os.path.realpath(chosen))
+
+
+@functools.cache
+def warn_if_private(location: Location) -> None:
+    if os.environ.get(SETTING):
+        return
+    try:
+        with open("/proc/self/mountinfo", errors="replace") as file:
+            mounts = file.read()
+    except OSError:
+        return
+    in_container = os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+    owner = private_to(location.path, mounts, in_container=in_container)
+    if owner:
+        console.warn(
+            f"The ledger {location.path} is private to {owner}, so jobs outside it do not see "
+            f"these leases. Mount or name a shared folder; setting {SETTING} ends this warning."
+        )
+
+
+def private_to(path: str, mountinfo: str, *, in_container: bool) -> str | None:
+    """What *path* is private to, judging by the mount that it lies on."""
+    source, mounted_at, kind = "/", "", ""
+    for line in mountinfo.splitlines():
+        fields = line.split()
+        point = fields[4].rstrip("/")
+        if f"{path}/".startswith(f"{point}/") and len(point) >= len(mounted_at):
+            source, mounted_at, kind = fields[3], point, fields[fields.index("-") + 1]
+    if "/systemd-private-" in source:
+        return "this service (systemd's PrivateTmp)"
+    if re.search(r"/(\d+)/\.\1(/|$)|/slurm[^/]*/", source):
+        return "this Slurm job"
+    if (
+        in_container
+        and source == "/"
+        and mounted_at != path
+        and (not mounted_at or kind == "tmpfs")
+    ):
+        return "this container"
+    return None

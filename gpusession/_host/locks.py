@@ -1,0 +1,74 @@
+"""Kernel locks on descriptors that a forked child does not keep."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from filelock import lock_descriptor, unlock_descriptor
+
+_open: set[Descriptor] = set()
+#: Held across a fork, so that no descriptor is copied between its opening and its listing.
+_listing = threading.RLock()
+
+
+class Descriptor:
+    """A child's copy would keep a dead parent's lock, so every child closes its copy at once."""
+
+    def __init__(self, opener: Callable[[], int]) -> None:
+        self._locked = False
+        with _listing:
+            self.fd = opener()
+            _open.add(self)
+
+    def try_lock(self) -> bool:
+        self._locked = lock_descriptor(self.fd, blocking=False)
+        return self._locked
+
+    def unlock(self) -> None:
+        if self._locked and self.fd >= 0:
+            self._locked = False
+            unlock_descriptor(self.fd)
+
+    def close(self) -> None:
+        with _listing:
+            if self.fd >= 0:
+                # A command that was handed a copy may have left it with a background process.
+                self.unlock()
+                self._drop()
+
+    def _drop(self) -> None:
+        fd, self.fd = self.fd, -1
+        _open.discard(self)
+        with suppress(OSError):
+            os.close(fd)
+
+
+def is_held(fd: int) -> bool:
+    """Whether someone has locked this file. Close *fd* soon if not.
+
+    The test is a shared lock, so that two testers do not mistake each other for the holder.
+    """
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def _in_child() -> None:
+    global _listing
+    _listing = threading.RLock()
+    for descriptor in list(_open):
+        descriptor._drop()  # Unlocking would release the parent's lock as well.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _listing.acquire(),
+        after_in_parent=lambda: _listing.release(),
+        after_in_child=_in_child,
+    )

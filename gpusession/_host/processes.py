@@ -1,0 +1,93 @@
+"""Which lease each process on a GPU runs under."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._core.accounting import STRAY
+from .._core.model import Holder, Lease, Process, Reading
+
+_HOST_NAMESPACE = 0xEFFFFFFC  # The kernel gives the first PID namespace this fixed inode.
+
+
+def on_host() -> bool:
+    """Whether our PIDs are the ones that NVML reports."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _HOST_NAMESPACE
+    except OSError:
+        return sys.platform != "linux"
+
+
+def me(label: str | None) -> Holder:
+    import pwd
+
+    uid = os.getuid()
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:  # Containers often run as a number that has no name.
+        user = f"uid {uid}"
+    return Holder(os.getpid(), user, uid, on_host(), label)
+
+
+def are_ours(reading: Reading) -> bool:
+    """Whether the process list can be believed. Some sandboxes pass for the host, so look at it."""
+    if not on_host():
+        return False
+    computing = [p.pid for p in reading.processes if p.kind == "compute"]
+    if computing:
+        return any(map(_exists, computing))
+    return reading.unified or reading.used - sum(p.memory or 0 for p in reading.processes) <= STRAY
+
+
+def attribute(reading: Reading, leases: Sequence[Lease]) -> Reading:
+    """Give each process to the nearest of itself and its ancestors that holds this card."""
+    if not reading.processes or not on_host():
+        return reading
+    here = [lease for lease in leases if reading.card.uuid in lease.parts]
+    here.sort(key=lambda lease: (not lease.idle, lease.since))
+    holders = {lease.holder.pid: lease for lease in here if lease.holder and lease.holder.on_host}
+    return replace(reading, processes=tuple(_assign(p, holders) for p in reading.processes))
+
+
+def system_memory() -> tuple[int, int]:
+    """Total and used."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.total, memory.total - memory.available
+
+
+def _assign(process: Process, holders: dict[int, Lease]) -> Process:
+    pid = process.pid
+    for depth in range(64):
+        lease = holders.get(pid)
+        if lease and (depth == 0 or not lease.idle):
+            return Process(process.pid, process.memory, process.kind, lease.id)
+        name, pid = _name_and_parent(pid)
+        if depth == 0 and name.startswith("nvidia-cuda-mps"):
+            return replace(process, kind="service")
+        if pid == 0 or not holders:
+            break
+    return process
+
+
+def _name_and_parent(pid: int) -> tuple[str, int]:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            head, _, tail = file.read(512).rpartition(b")")  # The name may hold brackets too.
+        return head.partition(b"(")[2].decode(errors="replace"), int(tail.split()[1])
+    except (OSError, IndexError, ValueError):
+        return "", 0
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
+    except (ProcessLookupError, OverflowError):
+        return False
+    except OSError:
+        return True
+    return pid != 0

@@ -1,0 +1,120 @@
+"""Reading the ledger: which entries are alive, and what they say. It takes no lock."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from .._core import records
+from .._core.model import Lease, Part, Waiter
+from .._core.records import Name
+from . import locks, witness
+from .folder import Folder, out_of_resources
+from .location import Location
+
+MOST_ENTRIES = 4096
+#: A waiter touches its entry this often, in seconds, and counts as stopped after `STALE`.
+HEARTBEAT = 1.5
+STALE = 3.3
+#: How long the driver is given to free a dead holder's memory.
+SETTLE = 0.5
+
+_MOST_FILES = 5 * MOST_ENTRIES
+_COMPANION = re.compile(r"([0-9a-f]{16})\.(json|tmp|new)")
+
+# Most records are the same from one scan to the next. The key is the content, so nothing is stale.
+_decode = functools.lru_cache(maxsize=1024)(records.decode)
+_parse_name = functools.lru_cache(maxsize=1024)(records.parse_name)
+
+
+@dataclass
+class Contents:
+    leases: list[Lease] = field(default_factory=list)
+    waiters: list[Waiter] = field(default_factory=list)
+    gone: list[Lease] = field(default_factory=list)
+    #: Leases found dead just now, and files that nothing needs any more.
+    dead: list[Lease] = field(default_factory=list)
+    litter: list[str] = field(default_factory=list)
+    #: The file that each entry locks, by id.
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def scan(folder: Folder, uuids: Collection[str]) -> Contents:
+    names = folder.names(_MOST_FILES + 1)
+    if len(names) > _MOST_FILES:
+        raise OSError(errno.EFBIG, f"it holds more than {_MOST_FILES} files")
+    contents, others = Contents(), []
+    for file in names:
+        name = _parse_name(file)
+        if name:
+            _read_entry(folder, file, name, uuids, contents)
+        else:
+            others.append(file)
+    for file in others:
+        companion = _COMPANION.fullmatch(file)
+        if companion and (companion[1] not in contents.files or companion[2] != "json"):
+            contents.litter.append(file)
+    return contents
+
+
+def unregistered(location: Location, contents: Contents, uuids: Collection[str]) -> list[Lease]:
+    """Leases whose entries were deleted. Like unreadable ones, they claim their GPUs whole."""
+    known = [*contents.leases, *contents.dead, *contents.gone]
+    ids = {uuid: [lease.id for lease in known if uuid in lease.parts] for uuid in uuids}
+    lost = witness.unexplained(location, ids)
+    return [Lease(f"unregistered-{uuid}", None, {uuid: Part(0)}) for uuid in lost]
+
+
+def is_stale(modified: float) -> bool:
+    # A time in the future means that the clock was set back. That must not keep it fresh for ever.
+    return abs(time.time() - modified) > STALE
+
+
+def _read_entry(
+    folder: Folder, file: str, name: Name, uuids: Collection[str], contents: Contents
+) -> None:
+    try:
+        fd = folder.open(file)
+    except OSError as error:
+        if out_of_resources(error):
+            raise
+        if not isinstance(error, PermissionError):
+            contents.litter.append(file)  # A link, a socket, or already removed.
+        elif name.kind == "lease":
+            contents.leases.append(_unreadable(name, uuids))  # It may be alive.
+            contents.files[name.id] = file
+        return
+    try:
+        entry = _decode(name, folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1))
+        # Asked after the read: a holder unlocks first and removes its record second.
+        alive = locks.is_held(fd)
+        modified = 0.0 if name.kind == "lease" else os.fstat(fd).st_mtime
+    finally:
+        os.close(fd)
+
+    if name.kind == "lease" and alive:
+        contents.leases.append(entry if isinstance(entry, Lease) else _unreadable(name, uuids))
+    elif name.kind == "lease" and isinstance(entry, Lease):
+        contents.dead.append(entry)
+    elif name.kind == "gone" and isinstance(entry, Lease) and abs(time.time() - modified) < SETTLE:
+        contents.gone.append(entry)
+    elif name.kind == "wait" and alive:
+        if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
+            turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)
+            stopped = is_stale(modified)
+            contents.waiters.append(
+                Waiter(entry.id, entry.holder, entry.want, entry.arrival, turn, stopped)
+            )
+    else:
+        contents.litter.append(file)
+        return
+    contents.files[name.id] = file
+
+
+def _unreadable(name: Name, uuids: Collection[str]) -> Lease:
+    return Lease(name.id, None, {uuid: Part(0) for uuid in uuids if name.covers(uuid)})

@@ -1,0 +1,212 @@
+"""Getting a request granted: look, decide, and sleep in line until it is worth looking again."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from .._core import queue, reasons
+from .._core.model import Holder, Reason, Snapshot, Waiter, Want
+from .._core.queue import Verdict
+from .._core.request import describe
+from ..errors import AcquireTimeoutError, LedgerError
+from .doorbell import Doorbell
+from .entry import Entry
+from .folder import Folder, fresh_id
+from .machine import Machine
+from .notice import Notice
+from .scan import HEARTBEAT, MOST_ENTRIES, SETTLE
+
+#: Outsiders ring no bell, so a lookout reads the GPUs this often, in seconds.
+_RECHECK = 1.0
+#: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
+_SOON = 0.01
+
+
+class Claim:
+    """One request, from its first look at the machine to its grant."""
+
+    def __init__(self, machine: Machine, holder: Holder, want: Want, timeout: float | None) -> None:
+        self._machine = machine
+        self._ledger = machine.ledger
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._deadline = None if timeout is None else self._start + timeout
+        self._me = Waiter(fresh_id(), holder, want, arrival=0, turn=0)
+        self._entry: Entry[Waiter] | None = None
+        self._asked = describe(want.size, want.count) + " (simulated)" * machine.simulated
+        self._notice = Notice()
+        self._rung: dict[str, float] = {}
+        self._pause = _SOON
+
+    def run(
+        self,
+        record: Callable[[Folder, Snapshot, Verdict], None],
+        check: Callable[[Verdict], None],
+    ) -> None:
+        """Wait for a grant, and *record* it under the lock. *check* may end a pointless wait."""
+        outcome = "gave up on"
+        try:
+            while True:
+                with self._ledger.locked(self._deadline, self._at_the_lock) as folder:
+                    snapshot, files = self._look(folder)
+                    verdicts = queue.decide(snapshot, self._machine.gpus.distance)
+                    verdict = verdicts[self._me.id]
+                    if verdict.grant:
+                        record(folder, snapshot, verdict)
+                        self._leave_line(folder, snapshot)
+                    else:
+                        check(verdict)
+                        self._check_time(snapshot, verdict)
+                        self._join_line(folder, files)
+                self._ring(snapshot, verdicts, files)
+                if verdict.grant:
+                    outcome = "got"
+                    return
+                self._tell(snapshot, verdict)
+                self._sleep(snapshot, verdict, files)
+        finally:
+            if self._entry:
+                self._entry.end()
+                if outcome != "got":
+                    self._ledger.nudge()  # What we held back is free again.
+            self._notice.close(f"{outcome} {self._asked} after {self._waited():.1f} s")
+
+    def _look(self, folder: Folder) -> tuple[Snapshot, dict[str, str]]:
+        snapshot, files = self._machine.survey(folder, self._me.want.gpus)
+        me = self._me
+        if not me.arrival:
+            arrival = _latest(snapshot)
+            me = replace(me, arrival=arrival, turn=arrival)
+        turn = next((w.turn for w in snapshot.waiters if w.id == me.id), me.turn)
+        self._me = replace(me, turn=turn)
+        others = (w for w in snapshot.waiters if w.id != me.id)
+        return replace(snapshot, waiters=(*others, self._me)), files
+
+    def _join_line(self, folder: Folder, files: dict[str, str]) -> None:
+        if self._entry is None:
+            if len(files) >= MOST_ENTRIES:
+                raise LedgerError(
+                    f"The ledger {self._ledger.location.path} is full: {len(files)} entries.",
+                    fix="Start fewer jobs at once.",
+                )
+            self._entry = Entry(self._ledger.location, self._me)
+        elif self._entry.intact():
+            self._entry.beat()
+            return
+        self._entry.write(folder, self._me)
+
+    def _leave_line(self, folder: Folder, snapshot: Snapshot) -> None:
+        if self._entry:
+            self._entry.hide(folder)
+            now = _latest(snapshot)
+            for waiter in queue.sent_back(snapshot.waiters, self._me):
+                folder.stamp(f"{waiter.id}.json", now)
+
+    def _ring(
+        self, snapshot: Snapshot, verdicts: dict[str, Verdict], files: dict[str, str]
+    ) -> None:
+        """Wake those who can go. Two that disagree must not wake each other without rest."""
+        now = time.monotonic()
+        self._rung = {id: when for id, when in self._rung.items() if now - when < 0.2}
+        due = {id for id, verdict in verdicts.items() if verdict.grant and id not in self._rung}
+        if verdicts[self._me.id].grant:  # The lookouts have a new lease to watch.
+            due.update(waiter.id for waiter in queue.lookouts(snapshot.waiters))
+        due.discard(self._me.id)
+        self._rung.update(dict.fromkeys(due, now))
+        self._ledger.ring(files[id] for id in due)
+
+    def _sleep(self, snapshot: Snapshot, verdict: Verdict, files: dict[str, str]) -> None:
+        assert self._entry is not None
+        # A sub-lease that cannot fit has to see for itself whether that lasts.
+        alone = _settling(verdict) or (verdict.hopeless and self._me.want.parent)
+        guide = None if alone else queue.guide(snapshot.waiters, self._me)
+        ids = [guide.id] if guide else [lease.id for lease in snapshot.leases]
+        watched = [files[id] for id in ids if id in files]
+        with Doorbell(self._ledger.location, self._entry.descriptors[0], watched) as bell:
+            if guide and bell.reliable:
+                woken = self._follow(bell, crowd=len(files))
+            else:
+                longest = _RECHECK if guide or (bell.reliable and not _settling(verdict)) else 0.05
+                woken = bell.wait(self._until_deadline(min(self._pause, longest)))
+        self._pause = _SOON if woken else min(self._pause * 2, _RECHECK)
+
+    def _follow(self, bell: Doorbell, crowd: int) -> bool:
+        """Sleep while the guide watches. The longer the line, the more seldom we look ourselves."""
+        assert self._entry is not None
+        start, before = time.monotonic(), self._last_change()
+        while not bell.wait(self._until_deadline(HEARTBEAT)):
+            self._entry.beat()
+            slept = time.monotonic() - start
+            if self._overdue() or bell.any_stopped() or slept > max(5, 2 * crowd):
+                return False
+            change = self._last_change()
+            # To keep the message true, and to register again if our entry was deleted.
+            if change != before and (slept > crowd / 10 or not self._entry.intact()):
+                return False
+        return True
+
+    def _last_change(self) -> int | None:
+        with suppress(OSError):
+            return os.stat(self._ledger.location.path).st_mtime_ns
+        return None
+
+    def _check_time(self, snapshot: Snapshot, verdict: Verdict) -> None:
+        # Settling is our own doubt, not a lack of room, so even `timeout=0` sits it out.
+        if not self._overdue(by=3 * SETTLE if _settling(verdict) else 0):
+            return
+        waited = f"within {self._timeout:g} s" if self._timeout else "right now"
+        raise AcquireTimeoutError(
+            f"There is no room for {self._asked} {waited}.",
+            self._reasons(verdict),
+            "Ask for less, or give a longer timeout.",
+        )
+
+    def _tell(self, snapshot: Snapshot, verdict: Verdict) -> None:
+        if _settling(verdict):
+            return
+        wanted = set(self._me.want.gpus)
+        rivals = [w for w in snapshot.waiters if not w.stopped and wanted.intersection(w.want.gpus)]
+        place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
+        holders = {t.lease.id: t.lease.holder for r in verdict.rooms.values() for t in r.tenants}
+        names = ", ".join(map(reasons.who, holders.values())) or "processes without a lease"
+        self._notice.show(
+            f"waiting for {self._asked}, number {place} in line",
+            [str(reason) for reason in self._reasons(verdict)],
+            brief=f"held by {names}",
+        )
+
+    def _at_the_lock(self, stuck: str | None) -> None:
+        if self._entry:
+            self._entry.beat()
+        if stuck:
+            where = self._ledger.location.path
+            self._notice.show(f"waiting for {stuck}, which keeps the lock of {where}", [], "")
+
+    def _reasons(self, verdict: Verdict) -> list[Reason]:
+        return reasons.explain(verdict.rooms, verdict.fits, self._me.want)
+
+    def _waited(self) -> float:
+        return time.monotonic() - self._start
+
+    def _overdue(self, by: float = 0) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline + by
+
+    def _until_deadline(self, seconds: float) -> float:
+        left = math.inf if self._deadline is None else self._deadline - time.monotonic()
+        return min(seconds, max(left, _SOON))
+
+
+def _settling(verdict: Verdict) -> bool:
+    return any(fit.cause == "settling" for fit in verdict.fits.values())
+
+
+def _latest(snapshot: Snapshot) -> int:
+    """A turn after everyone's, even if the clock has been set back."""
+    now = time.time_ns()
+    plausible = (w.turn + 1000 for w in snapshot.waiters if w.turn < 2 * now)
+    return max(now, *plausible, 0)

@@ -1,0 +1,254 @@
+"""Which GPUs a request may be given at all, before any question of room."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ._adapters.caps import Caps
+from ._core import reasons, visibility
+from ._core.model import Card, Reason, Want
+from ._core.queue import Verdict
+from ._core.request import Request
+from ._host import console, driver
+from ._host.machine import Machine
+from ._host.nvml import Unavailable
+from .errors import GpuSessionError, InvalidRequestError, NoGpuError, ReselectionError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_FINAL = ("prohibited", "too_small", "share_too_small")
+
+
+@dataclass(frozen=True)
+class Selection:
+    #: In order of preference.
+    cards: Sequence[Card]
+    passed_over: Sequence[Reason] = ()
+    #: Whether CUDA is running on exactly these.
+    bound: bool = False
+
+
+def check_installed(request: Request) -> None:
+    for name in request.backends:
+        if sys.modules.get(name) is None and importlib.util.find_spec(name) is None:
+            raise InvalidRequestError(
+                f"backend={name!r} is not installed for {sys.executable}.",
+                fix=f"Install it (it is the extra gpusession[{name}]), or leave backend=None.",
+            )
+
+
+def machine_for(request: Request) -> Machine | None:
+    """None where there is no GPU and the request allows the CPU.
+
+    A driver that is there but broken is an error all the same: nobody wants to find in the morning
+    that their run crept along on the CPU.
+    """
+    try:
+        machine = Machine()
+    except Unavailable as failure:
+        if failure.cause != "no_driver":
+            raise failure.error from None
+        problem, fix = failure.error.problem, failure.error.fix
+    else:
+        value = os.environ.get(_VISIBLE)
+        hidden = value is not None and visibility.names_no_gpu(value) and not driver.started()
+        if machine.simulated or (machine.cards and not hidden):
+            return machine
+        if machine.cards:
+            problem, fix = f"{_VISIBLE}={value!r} hides every GPU.", "Unset it, if they are yours."
+        else:
+            problem, fix = "The NVIDIA driver finds no GPU.", "Check `nvidia-smi`."
+    if not request.cpu_fallback:
+        other_ways = "To run without one, pass fallback='cpu' or set GPUSESSION_SIMULATE=4x24GiB."
+        raise NoGpuError(problem, fix=f"{fix} {other_ways}")
+    console.say(f"running on the CPU. {problem}")
+    return None
+
+
+def select(machine: Machine, request: Request, caps: Caps) -> Selection:
+    asked = (
+        None if request.devices is None else visibility.requested(request.devices, machine.cards)
+    )
+    if not machine.simulated and driver.started():
+        return Selection(_bound(machine, request, asked, caps), bound=True)
+
+    shown = machine.cards if machine.simulated else inherited(machine.cards)
+    passed_over, cards = [], []
+    for card in machine.cards if asked is None else asked:
+        if card.fault:
+            cause, detail = "fault", card.fault
+        elif card not in shown:
+            cause, detail = "hidden", f"hidden by {_VISIBLE}={os.environ.get(_VISIBLE)!r}"
+        elif card.parent and request.count > 1:
+            cause, detail = "mig", "a process can use only one MIG slice"
+        else:
+            cards.append(card)
+            continue
+        passed_over.append(reasons.passed_over(card, cause, detail))
+    if len(cards) < request.count:
+        raise _never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
+    return Selection(cards, passed_over)
+
+
+def inherited(cards: Sequence[Card]) -> Sequence[Card]:
+    """The cards that ``CUDA_VISIBLE_DEVICES`` allows."""
+    value = os.environ.get(_VISIBLE)
+    if value is None:
+        return cards
+    if not visibility.uses_indices(value) or visibility.names_no_gpu(value):
+        return visibility.visible(value, cards)
+    order = visibility.cuda_order(cards, os.environ.get("CUDA_DEVICE_ORDER"))
+    if order is not None:
+        return visibility.visible(value, order)
+    seen = driver.visible_to_a_child()
+    if seen is None:
+        raise NoGpuError(
+            f"It is not certain which GPUs {_VISIBLE}={value!r} means on this machine, and CUDA "
+            "could not be started to ask.",
+            fix="List UUIDs there (see `nvidia-smi -L`), or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
+        )
+    return _named(seen, cards)
+
+
+def inherited_lease(
+    machine: Machine, id: str | None, uuids: tuple[str, ...]
+) -> tuple[str | None, tuple[str, ...]]:
+    """The live lease that this process was started under, and those of *uuids* that it has."""
+    for lease in machine.ledger.read(machine.uuids).leases if id else ():
+        shared = tuple(uuid for uuid in uuids if uuid in lease.parts)
+        if lease.id == id and shared:
+            return id, shared
+    return None, uuids
+
+
+class Check:
+    """Called with each refusal. It raises if no amount of waiting could help."""
+
+    def __init__(
+        self, machine: Machine, request: Request, selection: Selection, want: Want
+    ) -> None:
+        self._machine, self._request, self._selection = machine, request, selection
+        self._want = want
+        self._hopeless_since: float | None = None
+
+    def __call__(self, verdict: Verdict) -> None:
+        want = self._want
+        final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in _FINAL}
+        inside = any(room.within for room in verdict.rooms.values())
+        impossible = len(verdict.fits) - len(final) < want.count
+        if inside and (impossible or self._parent_is_in_the_way(verdict)):
+            raise NoGpuError(
+                f"The lease that this process inherited cannot give {self._request}.",
+                reasons.explain(verdict.rooms, verdict.fits, want),
+                "A child gets a part of its parent's lease: ask for less, or give the parent more.",
+            )
+        if not impossible:
+            return
+        why = [*self._selection.passed_over, *reasons.explain(verdict.rooms, final, want)]
+        silent = [card for card in self._selection.cards if card.uuid not in verdict.fits]
+        why += [reasons.passed_over(card, "fault", "it does not answer NVML") for card in silent]
+        if final and all(fit.cause == "share_too_small" for fit in final.values()):
+            problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
+            raise InvalidRequestError(problem, why, "Ask for a larger share.")
+        raise _never(self._request, why, "too few of its GPUs could ever hold it", self._machine)
+
+    def _parent_is_in_the_way(self, verdict: Verdict) -> bool:
+        """The parent is most likely waiting for us. But what looks like its use may be a sibling's
+        that has just died, so this has to last."""
+        now = time.monotonic()
+        blocked = verdict.hopeless and not any(r.tenants for r in verdict.rooms.values())
+        self._hopeless_since = (self._hopeless_since or now) if blocked else None
+        return self._hopeless_since is not None and now - self._hopeless_since > 1
+
+
+def remapped() -> bool:
+    """Whether an MPS daemon may stand between us and the driver. It numbers GPUs in its own way."""
+    return os.path.exists(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
+
+
+def guard_same_gpus(machine: Machine, request: Request, held: Sequence[Card]) -> None:
+    asked = visibility.requested(request.devices, machine.cards) if request.devices else held
+    if request.count in (1, len(held)) and all(card in asked for card in held):
+        return
+    raise ReselectionError(
+        f"This process has a session on GPU {_indices(held)}. "
+        f"It cannot be given {_wanted(request)}.",
+        fix="Release that session first. If it has started CUDA, only a new process (in a "
+        "notebook, a restarted kernel) can use other GPUs.",
+    )
+
+
+def guard_fork() -> None:
+    if driver.forked_after_start():
+        raise ReselectionError(
+            "This process was forked from one that had started CUDA, so CUDA cannot work in it.",
+            fix="Start workers with 'spawn', as in multiprocessing.get_context('spawn'), "
+            "or fork before anything touches CUDA.",
+        )
+
+
+def guard_pin(chosen: Sequence[Card], caps: Caps) -> None:
+    """After the pin: another thread may have started CUDA while we waited."""
+    if driver.started() and driver.visible() != [driver.bare(card.uuid) for card in chosen]:
+        raise ReselectionError(
+            f"CUDA was started{_by_whom(caps)} while acquire() was choosing a GPU.",
+            fix="Call acquire() before starting threads that use the GPU.",
+        )
+
+
+def _bound(
+    machine: Machine, request: Request, asked: Sequence[Card] | None, caps: Caps
+) -> list[Card]:
+    seen = _named(driver.visible(), machine.cards)
+    complete = len(seen) == len(driver.visible()) == request.count
+    if complete and (asked is None or all(card in asked for card in seen)):
+        return seen
+    raise ReselectionError(
+        f"CUDA has already been started in this process{_by_whom(caps)}, and is bound for good to "
+        f"GPU {_indices(seen)}. It cannot be given {_wanted(request)}.",
+        fix="Call acquire() before anything touches CUDA, or use a new process. In a notebook, "
+        "restart the kernel.",
+    )
+
+
+def _indices(cards: Sequence[Card]) -> str:
+    return ", ".join(str(card.index) for card in cards)
+
+
+def _wanted(request: Request) -> str:
+    among = f" among devices={list(request.devices)}" if request.devices else ""
+    return f"count={request.count}{among}"
+
+
+def _by_whom(caps: Caps) -> str:
+    running = [adapter.title for adapter in caps.running()]
+    if running:
+        return f" by {' and '.join(running)}"
+    suspects = " or ".join(adapter.title for adapter in caps.imported())
+    example = "torch.cuda.is_available()" if "PyTorch" in suspects else "listing its devices"
+    return f", probably by {suspects} (even {example} does it)" if suspects else ""
+
+
+def _named(bare_uuids: Sequence[str], cards: Sequence[Card]) -> list[Card]:
+    known = {driver.bare(card.uuid): card for card in cards}
+    return [known[uuid] for uuid in bare_uuids if uuid in known]
+
+
+def _never(request: Request, why: Sequence[Reason], gist: str, machine: Machine) -> GpuSessionError:
+    causes = {reason.cause for reason in why}
+    if "too_small" in causes:
+        fix = "Ask for less memory."
+    elif "hidden" in causes:
+        fix = (
+            f"gpusession only narrows {_VISIBLE}: unset or widen it, if the GPUs are yours to use."
+        )
+    elif causes & {"fault", "prohibited"}:
+        fix = "Ask whoever runs this machine to look at `nvidia-smi`."
+    else:
+        fix = "Ask for fewer GPUs, or allow more in `devices`."
+    kind = "simulated machine" if machine.simulated else "machine"
+    return NoGpuError(f"This {kind} can never give {request}: {gist}.", why, fix)

@@ -1,0 +1,402 @@
+"""``acquire`` and ``Session``: the whole claim, from the request to the release."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, Literal
+
+from . import _selection
+from ._adapters import ADAPTERS
+from ._adapters.caps import Caps, Plan, take_over
+from ._core import visibility
+from ._core.model import Want
+from ._core.request import Request, parse_request, parse_timeout
+from ._core.sizes import Size, allowance, parse_mem, show
+from ._host import console, driver, environment, keeper, location, processes
+from ._tenure import Tenure
+from .errors import AcquireTimeoutError, InvalidRequestError
+
+#: Children find the lease that they inherit here.
+LEASE = "GPUSESSION_LEASE"
+_ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+
+
+class _Process:
+    """CUDA's state belongs to the process, so ours does too."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.session: Session | None = None
+        #: What a released session still holds on its GPUs.
+        self.leftovers: Tenure | None = None
+
+
+_process = _Process()
+_caps = Caps()
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU of a session."""
+
+    index: int
+    uuid: str
+    name: str
+    #: The budget in bytes.
+    memory: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes on the busiest GPU of a session. None where NVML cannot say, and `note` says why."""
+
+    current: int | None
+    peak: int | None
+    budget: int | None
+    note: str | None = None
+
+
+def acquire(
+    mem: float | int | str | None = None,
+    *,
+    count: int = 1,
+    growth: bool = True,
+    timeout: float | None = None,
+    devices: Iterable[int | str] | int | str | None = None,
+    backend: str | Mapping[str, float] | None = None,
+    label: str | None = None,
+    policy: Literal["spread", "pack"] = "spread",
+    fallback: Literal["cpu"] | None = None,
+) -> Session:
+    """Claim room on a GPU, pin this process to it, and cap its frameworks.
+
+    The lease lasts until `Session.release`, the end of the ``with`` block, or the end of the
+    process. While a session is live, another call returns it, resized if *mem* is given.
+
+    Args:
+        mem: The budget on each GPU, context included: a share (``0.3``, ``"30%"``), a size
+            (``"8GiB"``, or an int of bytes), or None for the whole GPU.
+        count: How many GPUs. They are granted together or not at all.
+        growth: Take memory as needed. With False, take the budget at once.
+        timeout: Seconds to wait for room. None waits as long as it takes, and 0 tries once.
+        devices: Indices as ``nvidia-smi`` prints them, or UUIDs, in order of preference.
+        backend: A framework that must be installed, or a split such as ``{"torch": 3, "cupy": 1}``.
+        label: What others see beside this lease.
+        policy: ``"spread"`` takes the emptiest GPU, ``"pack"`` the fullest that fits.
+        fallback: ``"cpu"`` gives a CPU session where the machine has no GPU.
+    """
+    request = parse_request(
+        mem,
+        frameworks=ADAPTERS,
+        count=count,
+        growth=growth,
+        timeout=timeout,
+        devices=devices,
+        backend=backend,
+        label=label,
+        policy=policy,
+        fallback=fallback,
+    )
+    _selection.check_installed(request)
+    with _alone(request.timeout) as left:
+        request = replace(request, timeout=left)
+        if _process.session is None:
+            _process.session = _begin(request)
+        else:
+            _process.session._reenter(request)
+        _process.session._unentered += 1
+        return _process.session
+
+
+def current() -> Session | None:
+    """This process's live session, if it has one."""
+    return _process.session
+
+
+def _begin(request: Request) -> Session:
+    machine = _selection.machine_for(request)
+    if machine is None:
+        environment.change(_ON_THE_CPU)
+        return Session(request, None)
+    if not machine.simulated:
+        _selection.guard_fork()
+        location.warn_if_private(machine.ledger.location)
+    selection = _selection.select(machine, request, _caps)
+    uuids = tuple(card.uuid for card in selection.cards)
+    parent, uuids = _selection.inherited_lease(machine, os.environ.get(LEASE), uuids)
+    holder = processes.me(request.label)
+
+    tenure, leftovers = Tenure(machine, _caps, holder), _process.leftovers
+    before = environment.snapshot(), _caps.plan
+    try:
+        if selection.bound and leftovers is None:
+            leftovers = Tenure(machine, _caps, holder)
+            leftovers.note_leftovers(uuids, parent)
+        want = Want(
+            request.size,
+            request.count,
+            uuids,
+            policy="order" if request.devices or selection.bound else request.policy,
+            parent=parent,
+            replaces=leftovers.lease.id if leftovers else None,
+        )
+        tenure.claim(want, request.timeout, _selection.Check(machine, request, selection, want))
+        session = Session(request, tenure)
+        session._configure()
+        if not request.growth and not machine.simulated:
+            session._take_budget()
+    except BaseException:
+        tenure.end()
+        if leftovers and leftovers is not _process.leftovers:
+            leftovers.end()
+        environment.revert(before[0])
+        _caps.enforce(before[1] or Plan.inherited())
+        raise
+    keeper.keep(tenure.upkeep)
+    if leftovers:
+        leftovers.end()
+    _process.leftovers = None
+    return session
+
+
+class Session:
+    """A lease, with the pin and the caps that go with it. Made by `acquire`."""
+
+    def __init__(self, request: Request, tenure: Tenure | None) -> None:
+        self._request = request
+        self._tenure = tenure
+        #: Open `with` blocks, and calls of `acquire` that no `with` has taken up.
+        self._entered = 0
+        self._unentered = 0
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Each GPU, in CUDA's order. Empty for a CPU session."""
+        if self._tenure is None:
+            return ()
+        parts = self._tenure.lease.parts
+        return tuple(Gpu(c.index, c.uuid, c.name, parts[c.uuid].budget) for c in self._tenure.cards)
+
+    @property
+    def index(self) -> int | None:
+        """The GPU's number in ``nvidia-smi``. Frameworks number it differently: see `device`."""
+        return self.gpus[0].index if self._tenure else None
+
+    @property
+    def uuid(self) -> str | None:
+        return self.gpus[0].uuid if self._tenure else None
+
+    @property
+    def name(self) -> str:
+        return self.gpus[0].name if self._tenure else "cpu"
+
+    @property
+    def memory(self) -> int | None:
+        """The budget that was granted, in bytes."""
+        return self.gpus[0].memory if self._tenure else None
+
+    @property
+    def simulated(self) -> bool:
+        return self._tenure is not None and self._tenure.machine.simulated
+
+    @property
+    def device(self) -> str:
+        """``"cuda:0"``; or ``"cpu"``, also when the GPU is simulated."""
+        return "cpu" if self._ordinal is None else f"cuda:{self._ordinal}"
+
+    @property
+    def torch(self) -> Any:
+        """A ``torch.device``. This and the next three import their framework."""
+        return _caps.adapters["torch"].device(self._ordinal)
+
+    @property
+    def tensorflow(self) -> Any:
+        """A ``LogicalDevice``, for ``tf.device``."""
+        return _caps.adapters["tensorflow"].device(self._ordinal)
+
+    @property
+    def jax(self) -> Any:
+        """A ``jax.Device``."""
+        return _caps.adapters["jax"].device(self._ordinal)
+
+    @property
+    def cupy(self) -> Any:
+        """A ``cupy.cuda.Device``."""
+        return _caps.adapters["cupy"].device(self._ordinal)
+
+    def usage(self) -> Usage:
+        """What this process and its descendants use, as NVML counts it."""
+        if self._tenure is None or self.simulated:
+            note = "the GPU is simulated" if self.simulated else "this is a CPU session"
+            return Usage(None, None, self.memory, note)
+        if self is not _process.session:
+            return Usage(None, self._tenure.peak, self.memory, "the session has ended")
+        amounts = self._tenure.use().values()
+        if None in amounts:
+            note = "NVML cannot attribute memory to processes here (a container, WSL or Windows)"
+            return Usage(None, self._tenure.peak, self.memory, note)
+        return Usage(max(filter(None, amounts), default=0), self._tenure.peak, self.memory)
+
+    def resize(self, mem: float | int | str | None, *, timeout: float | None = 0) -> None:
+        """Change the budget on the same GPUs. Growth waits only if *timeout* says so."""
+        size = parse_mem(mem)
+        with _alone(parse_timeout(timeout)) as left:
+            if self is not _process.session:
+                raise InvalidRequestError("This session has ended.", fix="Call acquire() again.")
+            self._change(replace(self._request, size=size, timeout=left))
+
+    def release(self) -> None:
+        """End the lease, however many blocks are open. It does nothing in a forked child."""
+        with _process.lock:
+            if self is not _process.session:
+                return
+            _process.session = None
+            tenure = self._tenure
+            try:
+                keeper.keep(None)
+                if tenure and not self.simulated and driver.started():
+                    self._stay_bound(tenure)
+                else:
+                    environment.restore()
+                    _caps.enforce(Plan.inherited())
+            finally:
+                if tenure:
+                    tenure.end()
+
+    def __enter__(self) -> Session:
+        with _process.lock:
+            if self is not _process.session:
+                raise InvalidRequestError("This session has ended.", fix="Call acquire() again.")
+            self._unentered = max(0, self._unentered - 1)
+            self._entered += 1
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with _process.lock:
+            self._entered -= 1
+            if not self._entered and not self._unentered:
+                self.release()
+
+    def __repr__(self) -> str:
+        gpus = ", ".join(f"GPU {g.index} ({g.name}) {show(g.memory)}" for g in self.gpus)
+        return f"<Session: {gpus or 'cpu'}{'' if self is _process.session else ', ended'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "A Session belongs to its process and cannot be sent to another. "
+            "Send dev.device, or call gpusession.acquire() there."
+        )
+
+    @property
+    def _ordinal(self) -> int | None:
+        return None if self._tenure is None or self.simulated else 0
+
+    def _configure(self) -> None:
+        """Pin and cap, for this process and its children."""
+        tenure = self._tenure
+        assert tenure is not None
+        take_over()
+        if self.simulated:
+            environment.change({LEASE: tenure.lease.id, **_ON_THE_CPU})
+            return
+        plan = Plan(
+            pin=visibility.pin(tenure.cards, tenure.machine.cards, by_uuid=_selection.remapped()),
+            uuids=[gpu.uuid for gpu in self.gpus],
+            limits=[budget - allowance(budget) for budget in tenure.asked],
+            totals=[reading.capacity for reading in tenure.readings],
+            split=dict(self._request.backends),
+            sole=self._request.size.whole and tenure.lease.parent is None,
+            preallocate=not self._request.growth,
+        )
+        environment.change({LEASE: tenure.lease.id})
+        _caps.publish(plan)
+        _selection.guard_pin(tenure.cards, _caps)
+        _caps.enforce(plan)
+
+    def _take_budget(self) -> None:
+        """For ``growth=False``. A framework that comes later takes it when it starts CUDA."""
+        imported = [adapter.name for adapter in _caps.imported()]
+        for name in self._request.backends or (imported if len(imported) == 1 else ()):
+            _caps.adapters[name].start(self._ordinal or 0)
+
+    def _reenter(self, request: Request) -> None:
+        if self._tenure:
+            _selection.guard_same_gpus(self._tenure.machine, request, self._tenure.cards)
+        old = self._request
+        self._change(
+            replace(
+                old,
+                size=old.size if request.size == Size() else request.size,
+                growth=old.growth and request.growth,
+                backends=request.backends if len(request.backends) > 1 else old.backends,
+                # Two holders that each wait to grow would wait for each other.
+                timeout=request.timeout or 0,
+            )
+        )
+
+    def _change(self, request: Request) -> None:
+        old, tenure = self._request, self._tenure
+        if tenure is None or replace(request, timeout=old.timeout) == old:
+            return
+        if request.size != old.size:
+            lease, selection = tenure.lease, _selection.Selection(tenure.cards)
+            uuids = tuple(lease.parts)
+            want = Want(request.size, len(uuids), uuids, "order", lease.parent, lease.id, lease.id)
+            check = _selection.Check(tenure.machine, request, selection, want)
+            tenure.claim(want, request.timeout, check)
+        self._request = request
+        self._configure()
+        if request.size != old.size:
+            tenure.announce_size()
+
+    def _stay_bound(self, tenure: Tenure) -> None:
+        """CUDA cannot be stopped, so the pin and the caps stay, and what is held goes on record."""
+        environment.restore(LEASE)
+        for adapter in _caps.running():
+            try:
+                adapter.free_cache()
+            except RuntimeError as error:  # After a GPU fault; that error is the one to show.
+                console.say(f"{adapter.title}'s cache could not be freed: {error}")
+        leftovers = _process.leftovers = Tenure(
+            tenure.machine, _caps, processes.me(self._request.label)
+        )
+        leftovers.note_leftovers(list(tenure.lease.parts), tenure.lease.parent, after=tenure.lease)
+        keeper.keep(leftovers.upkeep)
+
+
+@contextmanager
+def _alone(timeout: float | None) -> Iterator[float | None]:
+    """Keep other threads out. Gives what is left of *timeout*."""
+    start, lock = time.monotonic(), _process.lock
+    waited = not lock.acquire(blocking=False)
+    # Even with no time to wait, let a thread finish that is only being granted its lease.
+    patience = -1 if timeout is None else min(max(timeout, 2), threading.TIMEOUT_MAX)
+    if waited and not lock.acquire(timeout=patience):
+        raise AcquireTimeoutError("Another thread of this process is still waiting for a GPU.")
+    try:
+        yield max(0, timeout - (time.monotonic() - start)) if waited and timeout else timeout
+    finally:
+        lock.release()
+
+
+def _in_child() -> None:
+    """A child has its parent's pin and caps, but not its session."""
+    global _process
+    _process = _Process()
+    if _caps.plan:
+        _caps.plan = _caps.plan._replace(preallocate=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

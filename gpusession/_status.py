@@ -1,0 +1,157 @@
+"""``status``: the machine as gpusession sees it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ._core import accounting, queue
+from ._core.model import Card, Holder, Lease, Snapshot, Waiter
+from ._core.request import describe
+from ._host.machine import Machine
+from ._host.nvml import Unavailable
+
+
+@dataclass(frozen=True)
+class LeaseStatus:
+    #: These three are None if the lease's entry cannot be read.
+    pid: int | None
+    user: str | None
+    label: str | None
+    memory: int
+    used: int | None
+    #: Seconds since the grant.
+    age: float | None
+    #: The sub-leases of its children, which are counted within it.
+    parts: tuple[LeaseStatus, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outsider:
+    """A process that holds memory and no lease."""
+
+    pid: int | None
+    used: int | None
+    #: "compute", "display", "service", or "released" for what is left of a session.
+    kind: str
+
+
+@dataclass(frozen=True)
+class GpuStatus:
+    index: int
+    uuid: str
+    name: str
+    total: int | None = None
+    used: int | None = None
+    #: Promised to leases and not yet used.
+    reserved: int | None = None
+    #: What a new lease could have.
+    available: int | None = None
+    mode: str | None = None
+    leases: tuple[LeaseStatus, ...] = ()
+    outsiders: tuple[Outsider, ...] = ()
+    #: Why it cannot be used.
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class WaiterStatus:
+    pid: int
+    user: str
+    label: str | None
+    request: str
+    age: float
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class Status:
+    """Sizes are bytes, and what is not known is None."""
+
+    gpus: tuple[GpuStatus, ...]
+    #: In the order in which they can expect to be served.
+    queue: tuple[WaiterStatus, ...]
+    simulated: bool
+    ledger: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain dictionaries and lists."""
+        return asdict(self, dict_factory=_with_lists)
+
+
+def status() -> Status:
+    """Every GPU, with its leases, and the queue. It never waits, and never holds up a claim."""
+    try:
+        machine = Machine()
+    except Unavailable as failure:
+        raise failure.error from None
+    snapshot = machine.glance()
+    rooms = accounting.rooms(snapshot)
+    return Status(
+        tuple(_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards),
+        tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
+        machine.simulated,
+        machine.ledger.location.path,
+    )
+
+
+def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuStatus:
+    if room is None:
+        return GpuStatus(card.index, card.uuid, card.name, fault=card.fault or "it does not answer")
+    reading = room.reading
+    claims = sorted((t for t in room.tenants if not t.lease.idle), key=lambda t: t.lease.since)
+    outsiders = [Outsider(p.pid, p.memory, p.kind) for p in reading.processes if not p.lease]
+    if not reading.itemised or any(t.used is None for t in room.tenants):
+        # Their PIDs cannot be told from those of the leases.
+        outsiders = [Outsider(None, room.outsiders, "compute" if room.busy else "display")]
+    outsiders += [
+        Outsider(t.lease.holder.pid, t.used, "released")
+        for t in room.tenants
+        if t.lease.idle and t.lease.holder
+    ]
+    closed = (
+        reading.mode == "prohibited"
+        or any(t.lease.size.whole for t in claims)
+        or (reading.mode == "exclusive" and (room.tenants or room.busy))
+    )
+    available = 0 if closed else max(0, room.free)
+    return GpuStatus(
+        card.index,
+        card.uuid,
+        card.name,
+        total=reading.total,
+        used=reading.used,
+        reserved=max(0, min(room.size, room.size - room.free) - reading.used),
+        available=available,
+        mode=reading.mode,
+        leases=tuple(_lease(t.lease, t.used, room, snapshot) for t in claims),
+        outsiders=tuple(o for o in outsiders if o.used != 0),
+    )
+
+
+def _lease(
+    lease: Lease, used: int | None, room: accounting.Room, snapshot: Snapshot
+) -> LeaseStatus:
+    uuid = room.reading.card.uuid
+    holder: Holder | None = lease.holder
+    if holder is None:
+        return LeaseStatus(None, None, None, room.size, None, None)
+    parts: tuple[LeaseStatus, ...] = ()
+    if any(other.parent == lease.id for other in snapshot.leases):
+        inner = accounting.rooms(snapshot, lease.id)[uuid].tenants
+        parts = tuple(_lease(t.lease, t.used, room, snapshot) for t in inner if not t.lease.idle)
+    age = max(0.0, time.time() - lease.since)
+    return LeaseStatus(
+        holder.pid, holder.user, holder.label, lease.parts[uuid].budget, used, age, parts
+    )
+
+
+def _waiter(waiter: Waiter) -> WaiterStatus:
+    holder, age = waiter.holder, max(0.0, time.time() - waiter.arrival / 1e9)
+    request = describe(waiter.want.size, waiter.want.count)
+    return WaiterStatus(holder.pid, holder.user, holder.label, request, age, waiter.stopped)
+
+
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}

@@ -1,0 +1,62 @@
+"""What gpusession raises and warns with."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # Importing typing would cost more than the rest of `import gpusession`.
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from ._core.model import Reason
+
+
+class GpuSessionError(Exception):
+    """The base of every error that gpusession raises.
+
+    Attributes:
+        problem: What was asked, and what went wrong.
+        reasons: Why each GPU was passed over: ``index``, ``uuid``, ``cause`` and ``detail``.
+        fix: What to do about it.
+    """
+
+    def __init__(self, problem: str, reasons: Iterable[Reason] = (), fix: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.reasons = tuple(reasons)
+        self.fix = fix
+
+    def __str__(self) -> str:
+        if not self.reasons:
+            return f"{self.problem} {self.fix}".rstrip()
+        return "\n".join([self.problem, *(f"  {r}" for r in self.reasons), self.fix]).rstrip()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # OSError, a base of AcquireTimeoutError, would read three arguments as errno and path.
+        return type(self), (self.problem,), self.__dict__
+
+
+class InvalidRequestError(GpuSessionError, ValueError):
+    """An argument or an environment setting makes no sense."""
+
+
+class NoGpuError(GpuSessionError):
+    """There is no usable driver, or the request can never fit on this machine."""
+
+
+class AcquireTimeoutError(GpuSessionError, TimeoutError):
+    """There was no room in time."""
+
+
+class ReselectionError(GpuSessionError):
+    """The request would move this process to another GPU, which CUDA does not allow."""
+
+
+class IncompatibleError(GpuSessionError):
+    """The framework cannot run on this machine's GPUs or driver."""
+
+
+class LedgerError(GpuSessionError):
+    """The folder that records the leases cannot be used."""
+
+
+class GpuSessionWarning(RuntimeWarning):
+    """The pin or the cap is not in force as asked, or the budget is at risk."""

@@ -1,0 +1,79 @@
+"""The pin only ever narrows what was inherited. The driver is the judge of what that means."""
+
+import pytest
+
+from gpusession import NoGpuError
+from lab import eventually
+from standin import Gpu
+
+VISIBLE = """
+try:
+    seen = cuda.visible()
+except cuda.CudaError:
+    seen = []
+seen
+"""
+ALLOWED = """
+from gpusession import _selection
+from gpusession._host.machine import Machine
+[card.uuid for card in _selection.inherited(Machine().cards)]
+"""
+LISTS = [
+    *("2", "3,1", "1,7,2", " 0", "0 ", "0,", "0x", "1, 2", "7,0", "-1", "", "all", "NoDevFiles"),
+    *("'0'", "0,0", "1,2,1", "{1}", "{2},{0}", "{1},junk,{0}", "{1},{1}", "{short}", "{upper}"),
+    "{bare}",
+]
+
+
+def bare(uuid):
+    return uuid[4:].replace("-", "")
+
+
+@pytest.mark.parametrize("written", LISTS)
+def test_an_inherited_list_is_read_as_the_driver_reads_it(build, written):
+    lab = build(4)
+    uuid = lab.machine.uuids[3]
+    value = written.format(*lab.machine.uuids, short=uuid[:9], upper=uuid.upper(), bare=uuid[4:])
+    job = lab.process(CUDA_VISIBLE_DEVICES=value)
+    assert list(map(bare, job(ALLOWED))) == job(VISIBLE)
+
+
+def test_the_pin_narrows_and_is_undone(build):
+    lab = build(4)
+    lab.holder("devices=[2]")
+    job = lab.holder("0.5", CUDA_VISIBLE_DEVICES="2,3")
+    assert job("os.environ['CUDA_VISIBLE_DEVICES'], os.environ['CUDA_DEVICE_ORDER']") == (
+        "3",
+        "PCI_BUS_ID",
+    )
+    job("dev.release()")
+    assert job("os.environ['CUDA_VISIBLE_DEVICES'], os.getenv('CUDA_DEVICE_ORDER')") == (
+        "2,3",
+        None,
+    )
+
+
+@pytest.mark.parametrize(("value", "devices"), [("2,3", [0]), ("9", None), ("NoDevFiles", None)])
+def test_the_pin_never_widens(build, value, devices):
+    with pytest.raises(NoGpuError, match=f"CUDA_VISIBLE_DEVICES='{value}'"):
+        build(4).process(CUDA_VISIBLE_DEVICES=value)(f"acquire(0.3, devices={devices})")
+
+
+def test_on_mixed_cards_an_inherited_index_is_in_cudas_order(build):
+    lab = build(Gpu(name="slow"), Gpu(name="fast", speed=1))
+    job = lab.holder("0.5", uses=0, CUDA_VISIBLE_DEVICES="0")
+    assert job("dev.index, dev.name") == (1, "fast")
+    assert list(lab.machine.processes(1)) == [job.pid]
+    by_bus = lab.holder("0.5", CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID")
+    assert by_bus("dev.name") == "slow"
+
+
+def test_on_mixed_cards_the_pin_reaches_the_card_that_nvml_numbered(build):
+    lab = build(Gpu(name="slow"), Gpu(name="fast", speed=1))
+    assert lab.holder("devices=[0]")(VISIBLE) == [bare(lab.machine.uuids[0])]
+
+
+def test_a_pin_that_the_script_overwrote_is_reported(build):
+    job = build(2).holder("devices=[1]")
+    job("os.environ['CUDA_VISIBLE_DEVICES'] = '0'; cuda.context()")
+    eventually(lambda: "outside this lease" in job.said)
