@@ -12,7 +12,7 @@ import sys
 import traceback
 
 
-def run(code, names):
+def _run(code, names):
     """Like a notebook cell: the value of the last line, if that is an expression."""
     block = ast.parse(code)
     last = block.body.pop() if isinstance(block.body[-1], ast.Expr) else None
@@ -28,7 +28,7 @@ def serve(commands, answers):
         except EOFError:
             return
         try:
-            value = run(code, names)
+            value = _run(code, names)
             answer = True, repr(value) if type(value).__name__ == "Session" else value
             data = pickle.dumps(answer)
         except SystemExit:
@@ -36,13 +36,13 @@ def serve(commands, answers):
         except BaseException as error:
             traceback.print_exc(file=sys.stdout)
             sys.stdout.flush()
-            foreign = type(error).__module__.partition(".")[0] not in KNOWN_TO_TESTS
+            foreign = type(error).__module__.partition(".")[0] not in _KNOWN_TO_TESTS
             data = pickle.dumps((False, RuntimeError(repr(error)) if foreign else error))
         answers.write(data)
         answers.flush()
 
 
-KNOWN_TO_TESTS = ("builtins", "concurrent", "gpusession", "standin")
+_KNOWN_TO_TESTS = ("builtins", "concurrent", "gpusession", "standin")
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.

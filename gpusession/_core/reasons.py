@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from .accounting import STRAY, Room, Tenant
 from .model import Card, Holder, Reason, Want
@@ -22,6 +22,14 @@ def who(holder: Holder | None) -> str:
         return "a holder whose ledger entry cannot be read"
     label = f' "{inert(holder.label)[:40]}"' if holder.label else ""
     return f"{holder.user}{label} (pid {holder.pid})"
+
+
+def held_by(rooms: Iterable[Room]) -> str:
+    """The newest holders, without the figures that change from one moment to the next."""
+    leases = {t.lease.id: t.lease for room in rooms for t in room.tenants}
+    names = [who(lease.holder) for lease in sorted(leases.values(), key=lambda e: -e.since)]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"held by {', '.join(names[:_MOST_NAMED]) or 'processes without a lease'}{more}"
 
 
 def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> list[Reason]:

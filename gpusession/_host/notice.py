@@ -25,15 +25,15 @@ class Notice:
         if not news:
             return
         self._said = headline, brief
-        text = "\n  ".join([headline, *details])
+        text, line = "\n  ".join([headline, *details]), f"{headline}; {brief}".rstrip("; ")
         width = _terminal_width()
         if _in_notebook():
             self._show_in_notebook(text)
         elif first or not width:
-            console.say(text)
+            console.say(text if first else line)
         else:
             # One line only: moving the cursor up would erase what other processes have printed.
-            console.write("\r" + f"gpusession: {headline}; {brief}"[: width - 1] + "\x1b[K")
+            console.write("\r" + f"gpusession: {line}"[: width - 1] + "\x1b[K")
             self._live_line = True
 
     def close(self, outcome: str) -> None:

@@ -172,12 +172,10 @@ class Claim:
         wanted = set(self._me.want.gpus)
         rivals = [w for w in snapshot.waiters if not w.stopped and wanted.intersection(w.want.gpus)]
         place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
-        holders = {t.lease.id: t.lease.holder for r in verdict.rooms.values() for t in r.tenants}
-        names = ", ".join(map(reasons.who, holders.values())) or "processes without a lease"
         self._notice.show(
             f"waiting for {self._asked}, number {place} in line",
             [str(reason) for reason in self._reasons(verdict)],
-            brief=f"held by {names}",
+            brief=reasons.held_by(verdict.rooms.values()),
         )
 
     def _at_the_lock(self, stuck: str | None) -> None:

@@ -102,6 +102,7 @@ static int start(void) {
     return SUCCESS;
 }
 
+int nvmlInit(void) { return start(); }
 int nvmlInit_v2(void) { return start(); }
 int nvmlInitWithFlags(unsigned flags) { return start(); }
 

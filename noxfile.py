@@ -1,0 +1,114 @@
+"""``python tasks.py test`` runs the default sessions; ``-s NAME`` or ``-t heavy`` picks others."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+from tasks import cuda_major
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.reuse_venv = "yes"
+nox.options.download_python = "never"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session, group, *more):
+    compiler = ["ziglang"] if group == "test" and not shutil.which("cc") else []
+    session.install(
+        "-q", "-e", ".", *nox.project.dependency_groups(PROJECT, group), *compiler, *more
+    )
+
+
+def pytest(session, *arguments):
+    session.run("python", "-m", "pytest", *arguments, *session.posargs)
+
+
+def find_python(version):
+    """One that runs: on the path, or else among pyenv's."""
+    installed = Path.home().glob(f".pyenv/versions/{version}.*/bin/python")
+    for python in [shutil.which(f"python{version}"), *installed]:
+        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return str(python)
+    return version
+
+
+@nox.session
+def lint(session):
+    install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session):
+    install(session, "test")
+    pytest(session, "-n", "3")
+
+
+for version in nox.project.python_versions(PROJECT):
+    if version != "{}.{}".format(*sys.version_info):
+
+        @nox.session(name=f"python{version}", venv_backend="none", tags=["heavy"])
+        def other_python(session, version=version):
+            """The tests that depend on the interpreter: forks, threads and imports."""
+            python, home = find_python(version), Path(".nox", f"python{version}")
+            if python == version:
+                session.skip(f"Python {version} is not installed")
+            session.run(python, "-m", "venv", home)
+            packages = nox.project.dependency_groups(PROJECT, "test")
+            session.run(home / "bin/python", "-m", "pip", "install", "-q", "-e", ".", *packages)
+            files = ["tests/test_one_process.py", "tests/test_claim.py"]
+            session.run(home / "bin/python", "-m", "pytest", "-n", "3", *files)
+
+
+@nox.session(tags=["heavy"])
+def tensorflow(session):
+    """The real wheel's allocator on the stand-in driver."""
+    install(session, "test", "tensorflow")
+    pytest(session, "-n", "3", "tests/frameworks/test_tensorflow.py", "tests/test_standin.py")
+
+
+@nox.session(tags=["heavy"])
+def frameworks(session):
+    """PyTorch's allocator on the stand-in driver, which needs a CUDA 13 build; JAX and CuPy."""
+    install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x")
+    files = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax_and_cupy.py"]
+    pytest(session, "-n", "2", *files, "tests/test_standin.py")
+
+
+@nox.session(tags=["heavy"])
+def package(session):
+    """Install from a wheel and from a git URL, outside the checkout, and run the README's sweep."""
+    install(session, "test", "build")
+    pytest(session, "tests/install")
+
+
+@nox.session(tags=["heavy"])
+def docs(session):
+    install(session, "docs")
+    session.run("sphinx-build", "-q", "-W", "-E", "docs", "docs/_build")
+
+
+def install_for_gpu(session, *more):
+    major = cuda_major()
+    if major is None or major < 12:
+        session.error("this needs an NVIDIA GPU with a driver for CUDA 12 or later")
+    if session.venv_backend != "none":  # With --no-venv, the frameworks at hand are used.
+        major = min(major, 13)
+        torch = "torch>=2.11" if major == 13 else "torch<2.11"
+        others = [f"jax[cuda{major}]", f"cupy-cuda{major}x", f"numba-cuda[cu{major}]"]
+        install(session, "test", torch, *others, *more)
+
+
+@nox.session
+def gpu(session):
+    """The real thing. GPU 0 must be idle and have 24 GiB or more."""
+    install_for_gpu(session)
+    pytest(session, "-s", "tests/gpu")

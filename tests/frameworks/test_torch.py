@@ -1,0 +1,120 @@
+"""The real PyTorch wheel, running its caching allocator on the stand-in driver."""
+
+import textwrap
+
+import pytest
+
+from gpusession import ReselectionError
+from lab import eventually
+from standin import GiB, MiB
+
+IMPORT = """
+import torch
+
+def fill(device="cuda"):
+    blocks = []
+    try:
+        while True:
+            blocks.append(torch.empty(2**26, dtype=torch.uint8, device=device))
+    except torch.cuda.OutOfMemoryError:
+        return len(blocks) * 2**26
+"""
+
+
+@pytest.fixture
+def lab(build):
+    return build(2, runtime=True)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_the_cap_holds_and_cuda_starts_only_with_the_program(lab, order):
+    steps = [IMPORT + "torch.cuda.device_count()", "dev = acquire('8GiB', devices=[1])"]
+    job = lab.process(PYTORCH_ALLOC_CONF="max_split_size_mb:512")
+    for step in steps if order == "before" else reversed(steps):
+        job(step)
+    assert not job("gpusession._host.driver.started()")
+    assert job("torch.cuda.device_count(), str(dev.torch), fill(dev.device)") == (
+        1,
+        "cuda:0",
+        7 * GiB,
+    )
+    assert (lab.machine.peak(0), lab.machine.peak(1)) == (0, 7 * GiB + 500 * MiB)
+    assert job("os.environ['PYTORCH_ALLOC_CONF']") == "max_split_size_mb:512"
+    assert "gpusession" not in job.said
+
+
+def test_without_growth_it_takes_the_budget_at_once(lab):
+    job = lab.holder("'8GiB', growth=False, backend='torch'")
+    assert 0.85 * 8 * GiB < lab.machine.used(0) <= 8 * GiB
+    assert job(IMPORT + "fill()") == 7 * GiB
+
+
+def test_a_split_gives_it_its_part(lab):
+    assert (
+        lab.holder("'8GiB', backend={'torch': 3, 'jax': 1}")(IMPORT + "fill()") == 7 * GiB * 3 // 4
+    )
+
+
+def test_is_available_binds_the_process(lab):
+    check = IMPORT + "torch.cuda.is_available(); dev = acquire('8GiB'); fill()"
+    with pytest.raises(ReselectionError, match=r"PyTorch \(even torch.cuda.is_available"):
+        lab.process()(check)
+    assert lab.process(CUDA_VISIBLE_DEVICES="1")(check) == 7 * GiB
+
+
+def test_resizing_moves_the_cap_and_release_frees_the_cache(lab):
+    job = lab.holder("'8GiB'")
+    assert job(IMPORT + "fill(), acquire('12GiB') and fill()") == (7 * GiB, 11 * GiB)
+    job("dev.resize('4GiB')")
+    assert lab.machine.used(0) == 500 * MiB
+    assert job("fill()") == 3 * GiB
+    job("dev.release()")
+    assert lab.machine.used(0) == 500 * MiB
+    assert job("acquire('16GiB') and fill()") == 15 * GiB
+
+
+def test_the_scripts_own_fraction_can_lower_the_cap_but_not_lift_it(lab):
+    job = lab.holder("'8GiB'")
+    assert job(IMPORT + "torch.cuda.set_per_process_memory_fraction(0.9); fill()") == 7 * GiB
+    assert "more than the budget" in job.said
+    assert (
+        job("torch.cuda.empty_cache(); torch.cuda.set_per_process_memory_fraction(0.1); fill()")
+        < 3 * GiB
+    )
+    lower = lab.holder("'8GiB'", PYTORCH_ALLOC_CONF="per_process_memory_fraction:0.1")
+    assert lower(IMPORT + "fill()") < 3 * GiB
+
+
+def test_a_pin_that_the_script_overwrites_is_put_back(lab):
+    job = lab.holder("'8GiB', devices=[1]")
+    assert job(IMPORT + "os.environ['CUDA_VISIBLE_DEVICES'] = '0'; fill()") == 7 * GiB
+    assert "set back to '1'" in job.said
+    assert lab.machine.peak(0) == 0
+
+
+def test_an_allocator_without_a_cap_is_reported(lab):
+    job = lab.holder("'8GiB'", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    job(IMPORT)
+    assert "PyTorch is not held to the budget" in job.said
+
+
+def test_release_before_it_starts_lifts_the_cap(lab):
+    assert lab.holder("'4GiB'")(IMPORT + "dev.release(); fill()") > 20 * GiB
+
+
+def test_a_child_that_knows_nothing_of_gpusession_is_pinned_and_capped(lab):
+    job = lab.holder("'8GiB', devices=[1]")
+    script = textwrap.dedent(IMPORT) + "print(fill(), 'gpusession' in __import__('sys').modules)"
+    printed = job(f"import subprocess; subprocess.check_output([sys.executable, '-c', {script!r}])")
+    assert printed.split() == [b"%d" % (7 * GiB), b"False"]
+    assert lab.machine.peak(0) == 0
+
+
+def test_where_nvml_cannot_attribute_a_shrink_still_keeps_what_is_held(build):
+    lab = build(1, runtime=True, pids="hidden")
+    job = lab.holder("'12GiB'")
+    job(IMPORT + "x = torch.empty(8 * GiB, dtype=torch.uint8, device='cuda'); dev.resize('2GiB')")
+    assert "already holds more" in job.said
+    assert lab.status()["gpus"][0]["available"] < 16 * GiB
+    job("del x; torch.cuda.empty_cache()")
+    eventually(lambda: lab.status()["gpus"][0]["available"] > 21 * GiB)
