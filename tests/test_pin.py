@@ -3,6 +3,8 @@
 import pytest
 
 from gpusession import NoGpuError
+from gpusession._core.model import Card
+from gpusession._core.visibility import visible
 from lab import eventually
 from standin import Gpu
 
@@ -36,6 +38,14 @@ def test_an_inherited_list_is_read_as_the_driver_reads_it(build, written):
     value = written.format(*lab.machine.uuids, short=uuid[:9], upper=uuid.upper(), bare=uuid[4:])
     job = lab.process(CUDA_VISIBLE_DEVICES=value)
     assert list(map(bare, job(ALLOWED))) == job(VISIBLE)
+
+
+@pytest.mark.parametrize(
+    ("value", "allowed"), [("{}x", True), ("{} ", True), ("GPU-{bare}", True), ("{:.9} ", False)]
+)
+def test_spellings_of_a_uuid_as_measured_on_the_real_driver(value, allowed):
+    card = Card(0, "GPU-0123abcd-0123-4567-89ab-0123456789ab", "any")
+    assert visible(value.format(card.uuid, bare=bare(card.uuid)), [card]) == [card] * allowed
 
 
 def test_the_pin_narrows_and_is_undone(build):

@@ -45,7 +45,7 @@ def visible(value: str, cards: Sequence[Card]) -> list[Card]:
             index = int(number[1]) if number else -1
             named = [cards[index]] if 0 <= index < len(cards) else []
         else:
-            named = _by_uuid(entry.rstrip(), cards) if entry.startswith(("GPU-", "MIG-")) else []
+            named = _by_uuid(entry, cards) if entry.startswith(("GPU-", "MIG-")) else []
         if not named:
             break
         if any(card in found for card in named):
@@ -87,12 +87,14 @@ def pin(chosen: Sequence[Card], cards: Sequence[Card], *, by_uuid: bool = False)
 
 
 def _by_uuid(prefix: str, cards: Sequence[Card]) -> list[Card]:
-    prefix = prefix.lower()
-    if len(prefix) <= len("gpu-"):
+    # The driver skips dashes, and stops reading once it has a GPU's 32 digits.
+    prefix = prefix.lower().replace("-", "")
+    prefix = prefix[:35] if prefix.startswith("gpu") else prefix.rstrip()
+    if len(prefix) <= len("gpu"):
         return []
     matches: dict[str, list[Card]] = {}
     for card in cards:
         for uuid in (card.uuid, card.parent or ""):
-            if uuid.lower().startswith(prefix):
+            if uuid.lower().replace("-", "").startswith(prefix):
                 matches.setdefault(uuid, []).append(card)
     return next(iter(matches.values())) if len(matches) == 1 else []

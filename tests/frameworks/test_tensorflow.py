@@ -139,7 +139,7 @@ def test_its_pool_outlasts_a_shrink_and_a_release(lab):
 
 def test_release_before_it_starts_removes_the_hooks(lab):
     job = lab.holder("'4GiB'")
-    job(IMPORT + "dev.release(); x = empty(10 * GiB)")
+    job(IMPORT + "dev.release(); x = empty(6 * GiB)")
     assert lab.machine.used(0) > 20 * GiB
 
 
