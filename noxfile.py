@@ -96,6 +96,13 @@ def docs(session):
     session.run("sphinx-build", "-q", "-W", "-E", "docs", "docs/_build")
 
 
+@nox.session
+def soak(session):
+    """300 processes and 5,000 grants, with random kills. As root it runs as three users."""
+    install(session, "test")
+    session.run("python", "tests/soak.py", *session.posargs)
+
+
 def install_for_gpu(session, *more):
     major = cuda_major()
     if major is None or major < 12:

@@ -106,12 +106,13 @@ def acquire(
     _selection.check_installed(request)
     with _alone(request.timeout) as left:
         request = replace(request, timeout=left)
-        if _process.session is None:
-            _process.session = _begin(request)
+        session = _process.session
+        if session is None:
+            session = _begin(request)
         else:
-            _process.session._reenter(request)
-        _process.session._unentered += 1
-        return _process.session
+            session._reenter(request)
+        session._unentered += 1
+        return session
 
 
 def current() -> Session | None:
@@ -123,7 +124,8 @@ def _begin(request: Request) -> Session:
     machine = _selection.machine_for(request)
     if machine is None:
         environment.change(_ON_THE_CPU)
-        return Session(request, None)
+        _process.session = Session(request, None)
+        return _process.session
     if not machine.simulated:
         _selection.guard_fork()
         location.warn_if_private(machine.ledger.location)
@@ -151,17 +153,19 @@ def _begin(request: Request) -> Session:
         session._configure()
         if not request.growth and not machine.simulated:
             session._take_budget()
+        keeper.keep(tenure.upkeep)
+        _process.session = session
     except BaseException:
         tenure.end()
         if leftovers and leftovers is not _process.leftovers:
             leftovers.end()
         environment.revert(before[0])
         _caps.enforce(before[1] or Plan.inherited())
+        keeper.keep(_process.leftovers.upkeep if _process.leftovers else None)
         raise
-    keeper.keep(tenure.upkeep)
+    _process.leftovers = None
     if leftovers:
         leftovers.end()
-    _process.leftovers = None
     return session
 
 
@@ -256,9 +260,9 @@ class Session:
         with _process.lock:
             if self is not _process.session:
                 return
-            _process.session = None
             tenure = self._tenure
             try:
+                _process.session = None
                 keeper.keep(None)
                 if tenure and not self.simulated and driver.started():
                     self._stay_bound(tenure)

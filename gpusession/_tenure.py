@@ -100,7 +100,7 @@ class Tenure:
         )
         self.entry = Entry(self.machine.ledger.location, lease)
         with suppress(GpuSessionError):  # The keeper tries again.
-            self.machine.ledger.save(self.entry, None, deadline=time.monotonic())
+            self.machine.ledger.save(self.entry)
 
     def end(self) -> None:
         if self.entry:
@@ -126,7 +126,7 @@ class Tenure:
         entry = self.entry
         assert entry is not None
         if not entry.intact():
-            self.machine.ledger.save(entry, None, deadline=time.monotonic())
+            self.machine.ledger.save(entry)
             self.machine.ledger.nudge()
         if self.machine.simulated:
             return
@@ -136,11 +136,16 @@ class Tenure:
 
     def _report_held(self, entry: Entry[Lease]) -> None:
         held = self._held(list(entry.value.parts))
-        if any(abs(held[u] - entry.value.parts[u].held) > 64 * MiB for u in held):
-            with self.machine.ledger.locked(deadline=time.monotonic()) as folder:
-                # Read under the lock: a resize may just have changed it.
-                parts = {u: replace(p, held=held[u]) for u, p in entry.value.parts.items()}
-                entry.write(folder, replace(entry.value, parts=parts))
+
+        def record(folder: Folder) -> None:
+            # Read under the lock: a resize may just have changed it.
+            parts = {
+                uuid: replace(p, held=held.get(uuid, 0)) for uuid, p in entry.value.parts.items()
+            }
+            entry.write(folder, replace(entry.value, parts=parts))
+
+        if any(abs(held[uuid] - entry.value.parts[uuid].held) > 64 * MiB for uuid in held):
+            self.machine.ledger.locked(record, deadline=time.monotonic())
 
     def _held(self, uuids: Sequence[str]) -> dict[str, int]:
         """Our own estimate of our use, for readers that NVML does not tell."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +31,15 @@ needs_host_pids = pytest.mark.skipif(
 )
 needs_root = pytest.mark.skipif(
     sys.platform != "linux" or os.geteuid() != 0, reason="only root can be several users"
+)
+
+
+#: A prefix that gives a command its own PID namespace, as a container has.
+CONTAINER = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
+needs_namespaces = pytest.mark.skipif(
+    not shutil.which("unshare")
+    or subprocess.run([*CONTAINER, "true"], capture_output=True).returncode != 0,
+    reason="this user may not make namespaces",
 )
 
 
@@ -159,6 +169,12 @@ class Lab:
 
     def waiter(self, arguments="", **settings):
         return self.process(**settings).wait_in_line(f"dev = acquire({arguments}); dev.index")
+
+    def user(self, uid, umask=0o022, **settings):
+        """It imports all it needs first, since this Python may be in a folder of root's."""
+        process = self.process(**settings)
+        process(f"status(); os.umask({umask}); os.setgid({uid}); os.setuid({uid})")
+        return process
 
     def outsider(self, gpu, nbytes):
         process = self.process(CUDA_VISIBLE_DEVICES=self.machine.uuids[gpu])

@@ -41,7 +41,9 @@ class Folder:
         self.close()
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def names(self, limit: int) -> list[str]:
         with os.scandir(self._fd) as found:
@@ -87,7 +89,11 @@ class Folder:
             os.mkfifo(name, 0o600, dir_fd=self._fd)
         except (OSError, NotImplementedError):
             return self._create(name, 0o666)
-        fd = self.open(name, os.O_RDWR)
+        try:
+            fd = self.open(name, os.O_RDWR)
+        except PermissionError:  # A umask that shuts out even the owner.
+            os.chmod(name, 0o600, dir_fd=self._fd, follow_symlinks=False)
+            fd = self.open(name, os.O_RDWR)
         os.fchmod(fd, 0o666 | _STICKY)
         return fd
 

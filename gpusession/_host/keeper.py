@@ -38,9 +38,9 @@ def _start() -> None:
     if _task is not None:
         stop = threading.Event()
         thread = threading.Thread(target=_run, args=(_task, stop), name="gpusession", daemon=True)
+        _running = thread, stop
         with suppress(RuntimeError):  # The interpreter is shutting down.
             thread.start()
-            _running = thread, stop
 
 
 def _stop() -> threading.Thread | None:
@@ -49,7 +49,7 @@ def _stop() -> threading.Thread | None:
         return None
     (thread, stop), _running = _running, None
     stop.set()
-    if thread is not threading.current_thread():
+    if thread.is_alive() and thread is not threading.current_thread():
         thread.join()
     _remove_filter()
     return thread

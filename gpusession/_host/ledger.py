@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from .._core import queue, records
 from .._core.model import Lease
@@ -17,6 +18,8 @@ from .folder import Folder, fresh_id, is_at
 from .location import SETTING, Location
 from .locks import Descriptor
 from .scan import Contents, scan, unregistered
+
+T = TypeVar("T")
 
 _LOCK = "lock"
 _STAMP = 128
@@ -53,22 +56,29 @@ class Ledger:
         contents.leases += lost
         return contents
 
-    @contextmanager
     def locked(
-        self, deadline: float | None, waiting: Callable[[str | None], None] = lambda _: None
-    ) -> Iterator[Folder]:
-        """Hold the lock. *waiting* is called meanwhile, with the holder's name if that is stuck."""
-        with self.errors():
-            folder, lock = self._take_lock(deadline, waiting)
-            try:
-                yield folder
-            finally:
-                lock.close()
-                folder.close()
+        self,
+        work: Callable[[Folder], T],
+        deadline: float | None,
+        waiting: Callable[[str | None], None] = lambda _: None,
+    ) -> T:
+        """Do *work* under the lock. Until then *waiting* is called, with a stuck holder's name.
 
-    def save(self, entry: Entry[Lease], value: Lease | None, deadline: float | None) -> None:
-        with self.locked(deadline) as folder:
-            entry.write(folder, value)
+        It is no context manager, because Ctrl-C can strike in one before its clean-up begins. In a
+        notebook the lock would then stay taken, and freeze the machine.
+        """
+        opened: list[Folder | Descriptor] = []
+        with self.errors():
+            try:
+                try:
+                    return work(self._take_lock(opened, deadline, waiting))
+                finally:
+                    _close_all(opened)
+            finally:
+                _close_all(opened)  # Ctrl-C may have cut the first short.
+
+    def save(self, entry: Entry[Lease]) -> None:
+        self.locked(entry.write, deadline=time.monotonic())
 
     def sweep(self, folder: Folder, contents: Contents, lingers: Callable[[Lease], bool]) -> None:
         """Clear away the dead, but for a note of those whose memory may be mistaken for others'."""
@@ -119,23 +129,23 @@ class Ledger:
             ) from error
 
     def _take_lock(
-        self, deadline: float | None, waiting: Callable[[str | None], None]
-    ) -> tuple[Folder, Descriptor]:
-        for attempts_left in reversed(range(20)):
-            folder = lock = None
-            try:
-                folder = Folder(self.location, create=True)
-                lock = Descriptor(lambda: folder.open_shared(_LOCK))  # noqa: B023
-                self._wait_for(lock, deadline, waiting)
-                return folder, lock
-            except BaseException as error:
-                for opened in (lock, folder):
-                    if opened:
-                        opened.close()
-                # The folder was deleted, or replaced by someone who made it at the same moment.
-                if not isinstance(error, FileNotFoundError) or not attempts_left:
-                    raise
-        raise AssertionError("unreachable")
+        self,
+        opened: list[Folder | Descriptor],
+        deadline: float | None,
+        waiting: Callable[[str | None], None],
+    ) -> Folder:
+        def attempt() -> Folder:
+            _close_all(opened)
+            opened.append(folder := Folder(self.location, create=True))
+            opened.append(lock := Descriptor(lambda: folder.open_shared(_LOCK)))
+            self._wait_for(lock, deadline, waiting)
+            return folder
+
+        for _ in range(20):
+            # The folder may be deleted, or replaced by someone who made it at the same moment.
+            with suppress(FileNotFoundError):
+                return attempt()
+        return attempt()
 
     def _wait_for(
         self, lock: Descriptor, deadline: float | None, waiting: Callable[[str | None], None]
@@ -169,6 +179,11 @@ class Ledger:
     def _check_still_there(self, lock: Descriptor) -> None:
         if not is_at(lock.fd, self.location, _LOCK):
             raise FileNotFoundError(errno.ENOENT, "it keeps being deleted")
+
+
+def _close_all(opened: list[Folder | Descriptor]) -> None:
+    for item in reversed(opened):
+        item.close()
 
 
 def _holder(stamp: bytes) -> str:

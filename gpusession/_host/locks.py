@@ -25,20 +25,22 @@ class Descriptor:
             _open.add(self)
 
     def try_lock(self) -> bool:
-        self._locked = lock_descriptor(self.fd, blocking=False)
-        return self._locked
+        self._locked = True  # First, in case Ctrl-C comes between the lock and our note of it.
+        return lock_descriptor(self.fd, blocking=False)
 
     def unlock(self) -> None:
         if self._locked and self.fd >= 0:
-            self._locked = False
             unlock_descriptor(self.fd)
+            self._locked = False
 
     def close(self) -> None:
         with _listing:
             if self.fd >= 0:
                 # A command that was handed a copy may have left it with a background process.
-                self.unlock()
-                self._drop()
+                try:
+                    self.unlock()
+                finally:
+                    self._drop()
 
     def _drop(self) -> None:
         fd, self.fd = self.fd, -1

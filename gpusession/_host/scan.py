@@ -19,8 +19,8 @@ from .location import Location
 
 MOST_ENTRIES = 4096
 #: A waiter touches its entry this often, in seconds, and counts as stopped after `STALE`.
-HEARTBEAT = 1.5
-STALE = 3.3
+HEARTBEAT = 1.8
+STALE = 3.0
 #: How long the driver is given to free a dead holder's memory.
 SETTLE = 0.5
 

@@ -49,20 +49,27 @@ class Claim:
         check: Callable[[Verdict], None],
     ) -> None:
         """Wait for a grant, and *record* it under the lock. *check* may end a pointless wait."""
+
+        def decide(folder: Folder) -> tuple[Snapshot, dict[str, Verdict], dict[str, str]]:
+            snapshot, files = self._look(folder)
+            verdicts = queue.decide(snapshot, self._machine.gpus.distance)
+            verdict = verdicts[self._me.id]
+            if verdict.grant:
+                record(folder, snapshot, verdict)
+                self._leave_line(folder, snapshot)
+            else:
+                check(verdict)
+                self._check_time(verdict)
+                self._join_line(folder, files)
+            return snapshot, verdicts, files
+
         outcome = "gave up on"
         try:
             while True:
-                with self._ledger.locked(self._deadline, self._at_the_lock) as folder:
-                    snapshot, files = self._look(folder)
-                    verdicts = queue.decide(snapshot, self._machine.gpus.distance)
-                    verdict = verdicts[self._me.id]
-                    if verdict.grant:
-                        record(folder, snapshot, verdict)
-                        self._leave_line(folder, snapshot)
-                    else:
-                        check(verdict)
-                        self._check_time(snapshot, verdict)
-                        self._join_line(folder, files)
+                snapshot, verdicts, files = self._ledger.locked(
+                    decide, self._deadline, self._at_the_lock
+                )
+                verdict = verdicts[self._me.id]
                 self._ring(snapshot, verdicts, files)
                 if verdict.grant:
                     outcome = "got"
@@ -139,7 +146,9 @@ class Claim:
         """Sleep while the guide watches. The longer the line, the more seldom we look ourselves."""
         assert self._entry is not None
         start, before = time.monotonic(), self._last_change()
-        while not bell.wait(self._until_deadline(HEARTBEAT)):
+        # All followers wake at the same instants, which costs far less than waking an idle CPU for
+        # each of them.
+        while not bell.wait(self._until_deadline(HEARTBEAT - time.time() % HEARTBEAT)):
             self._entry.beat()
             slept = time.monotonic() - start
             if self._overdue() or bell.any_stopped() or slept > max(5, 2 * crowd):
@@ -155,7 +164,7 @@ class Claim:
             return os.stat(self._ledger.location.path).st_mtime_ns
         return None
 
-    def _check_time(self, snapshot: Snapshot, verdict: Verdict) -> None:
+    def _check_time(self, verdict: Verdict) -> None:
         # Settling is our own doubt, not a lack of room, so even `timeout=0` sits it out.
         if not self._overdue(by=3 * SETTLE if _settling(verdict) else 0):
             return
