@@ -134,6 +134,7 @@ class Check:
         self._machine, self._request, self._selection = machine, request, selection
         self._want = want
         self._hopeless_since: float | None = None
+        self._possible_at: float | None = None
 
     def __call__(self, verdict: Verdict) -> None:
         want = self._want
@@ -147,6 +148,12 @@ class Check:
                 "A child gets a part of its parent's lease: ask for less, or give the parent more.",
             )
         if not impossible:
+            self._possible_at = time.monotonic()
+            return
+        # Hours in line are not lost to one failed query, or to a display that has grown.
+        if self._possible_at and len(verdict.fits) >= want.count:
+            return
+        if self._possible_at and time.monotonic() - self._possible_at < 3:
             return
         why = [*self._selection.passed_over, *reasons.explain(verdict.rooms, final, want)]
         silent = [card for card in self._selection.cards if card.uuid not in verdict.fits]

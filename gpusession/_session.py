@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from . import _selection
 from ._adapters import ADAPTERS
 from ._adapters.caps import Caps, Plan, take_over
 from ._core import visibility
-from ._core.model import Want
+from ._core.model import Part, Want
 from ._core.request import Request, parse_request, parse_timeout
 from ._core.sizes import Size, allowance, parse_mem, show
 from ._host import console, driver, environment, keeper, location, processes
@@ -111,7 +112,7 @@ def acquire(
             session = _begin(request)
         else:
             session._reenter(request)
-        session._unentered += 1
+        session._unentered += not session._entered[threading.get_ident()]
         return session
 
 
@@ -139,7 +140,9 @@ def _begin(request: Request) -> Session:
     try:
         if selection.bound and leftovers is None:
             leftovers = Tenure(machine, _caps, holder)
-            leftovers.note_leftovers(uuids, parent)
+            leftovers.go_idle(dict.fromkeys(uuids, Part(0)), parent)
+        if leftovers:
+            request = replace(request, size=leftovers.at_least(request.size))
         want = Want(
             request.size,
             request.count,
@@ -175,8 +178,8 @@ class Session:
     def __init__(self, request: Request, tenure: Tenure | None) -> None:
         self._request = request
         self._tenure = tenure
-        #: Open `with` blocks, and calls of `acquire` that no `with` has taken up.
-        self._entered = 0
+        #: Open `with` blocks by thread; and calls of `acquire` outside them that none has taken up.
+        self._entered: Counter[int] = Counter()
         self._unentered = 0
 
     @property
@@ -277,8 +280,9 @@ class Session:
         with _process.lock:
             if self is not _process.session:
                 raise InvalidRequestError("This session has ended.", fix="Call acquire() again.")
-            self._unentered = max(0, self._unentered - 1)
-            self._entered += 1
+            if not self._entered[threading.get_ident()]:
+                self._unentered = max(0, self._unentered - 1)
+            self._entered[threading.get_ident()] += 1
         return self
 
     def __exit__(
@@ -288,8 +292,8 @@ class Session:
         traceback: TracebackType | None,
     ) -> None:
         with _process.lock:
-            self._entered -= 1
-            if not self._entered and not self._unentered:
+            self._entered[threading.get_ident()] -= 1
+            if not self._entered.total() and not self._unentered:
                 self.release()
 
     def __repr__(self) -> str:
@@ -317,7 +321,7 @@ class Session:
         plan = Plan(
             pin=visibility.pin(tenure.cards, tenure.machine.cards, by_uuid=_selection.remapped()),
             uuids=[gpu.uuid for gpu in self.gpus],
-            limits=[budget - allowance(budget) for budget in tenure.asked],
+            limits=[gpu.memory - allowance(gpu.memory) for gpu in self.gpus],
             totals=[reading.capacity for reading in tenure.readings],
             split=dict(self._request.backends),
             sole=self._request.size.whole and tenure.lease.parent is None,
@@ -353,6 +357,7 @@ class Session:
         old, tenure = self._request, self._tenure
         if tenure is None or replace(request, timeout=old.timeout) == old:
             return
+        request = replace(request, size=tenure.at_least(request.size))
         if request.size != old.size:
             lease, selection = tenure.lease, _selection.Selection(tenure.cards)
             uuids = tuple(lease.parts)
@@ -372,11 +377,8 @@ class Session:
                 adapter.free_cache()
             except RuntimeError as error:  # After a GPU fault; that error is the one to show.
                 console.say(f"{adapter.title}'s cache could not be freed: {error}")
-        leftovers = _process.leftovers = Tenure(
-            tenure.machine, _caps, processes.me(self._request.label)
-        )
-        leftovers.note_leftovers(list(tenure.lease.parts), tenure.lease.parent, after=tenure.lease)
-        keeper.keep(leftovers.upkeep)
+        _process.leftovers = tenure.leftovers()
+        keeper.keep(_process.leftovers.upkeep)
 
 
 @contextmanager

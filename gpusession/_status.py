@@ -86,7 +86,7 @@ def status() -> Status:
         machine = Machine()
     except Unavailable as failure:
         raise failure.error from None
-    snapshot = machine.glance()
+    snapshot, _ = machine.glance(machine.uuids)
     rooms = accounting.rooms(snapshot)
     return Status(
         tuple(_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards),
@@ -112,8 +112,8 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
     ]
     closed = (
         reading.mode == "prohibited"
-        or any(t.lease.size.whole for t in claims)
-        or (reading.mode == "exclusive" and (room.tenants or room.busy))
+        or room.taken_whole
+        or (reading.mode == "exclusive" and (room.busy or room.taken))
     )
     available = 0 if closed else max(0, room.free)
     return GpuStatus(

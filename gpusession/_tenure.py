@@ -11,8 +11,8 @@ from ._adapters.caps import Caps
 from ._core import accounting
 from ._core.model import Card, Holder, Lease, Part, Reading, Snapshot, Want
 from ._core.queue import Verdict
-from ._core.sizes import GiB, MiB, Size, budget_for
-from ._host import driver, processes
+from ._core.sizes import GiB, MiB, Size, budget_for, show
+from ._host import console, driver, processes
 from ._host.entry import Entry
 from ._host.folder import Folder, fresh_id
 from ._host.machine import Machine
@@ -32,8 +32,9 @@ class Tenure:
         self._holder = holder
         self.entry: Entry[Lease] | None = None
         self.readings: list[Reading] = []
-        #: The budgets as admitted. The lease's own may be larger: see `_reach`.
-        self.asked: list[int] = []
+        self._granted: Mapping[str, int] = {}
+        #: The most that we can be holding from an earlier, larger budget, by UUID.
+        self._ceiling: dict[str, int] = {}
         self.peak: int | None = None
 
     @property
@@ -49,12 +50,10 @@ class Tenure:
         """Get the lease, or with `want.replaces` as its own id, a new size for it."""
 
         def record(folder: Folder, snapshot: Snapshot, verdict: Verdict) -> None:
-            now = time.time()
+            now = snapshot.now
             rooms = accounting.rooms(snapshot) if want.parent else verdict.rooms
             parts = {
-                uuid: Part(
-                    max(budget, reach.get(uuid, 0)), held.get(uuid, 0), rooms[uuid].outsiders
-                )
+                uuid: Part(budget, held.get(uuid, 0), rooms[uuid].outsiders, rooms[uuid].measured)
                 for uuid, budget in verdict.grant.items()
             }
             within = verdict.rooms[next(iter(parts))].within
@@ -62,42 +61,60 @@ class Tenure:
                 since = max(now, within.since + 0.001) if within else now
                 lease = Lease(fresh_id(), self._holder, parts, want.size, since, now, want.parent)
                 self.entry = Entry(self.machine.ledger.location, lease)
-            # A share that a fixed pool has stretched is no longer that share.
-            stretched = any(parts[uuid].budget > budget for uuid, budget in verdict.grant.items())
-            size = Size(nbytes=max(p.budget for p in parts.values())) if stretched else want.size
-            self.entry.write(folder, replace(self.lease, parts=parts, size=size, granted=now))
+            self.entry.write(folder, replace(self.lease, parts=parts, size=want.size, granted=now))
             self.readings = [verdict.rooms[uuid].reading for uuid in parts]
-            self.asked = list(verdict.grant.values())
+            self._granted = verdict.grant
 
+        def undo() -> None:
+            if before is None:
+                self.end()
+                self.entry = None
+            elif self.entry:
+                self.entry.value = before
+                self.machine.ledger.save(self.entry)
+
+        before = self.entry.value if self.entry else None
+        if before:
+            self._raise_ceiling(before)
         held = self._held(want.gpus)
-        reach = self._reach() if self.entry else {}
-        Claim(self.machine, self._holder, want, timeout).run(record, check)
+        Claim(self.machine, self._holder, want, timeout).run(record, undo, check)
+
+    def at_least(self, size: Size) -> Size:
+        """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
+        running, floor = self._caps.running(), 0
+        for uuid, ordinal in self._ordinals(list(self._granted)).items():
+            fixed = sum(adapter.reach(ordinal) for adapter in running)
+            floor = max(floor, min(budget_for(fixed), self._granted[uuid])) if fixed else floor
+        asked = [size.nbytes or (size.share or 1) * reading.capacity for reading in self.readings]
+        if not floor or size.whole or min(asked) >= floor:
+            return size
+        names = " and ".join(a.title for a in running if a.reach(0))
+        console.warn(
+            f"The budget stays at {show(floor)}, not {size}: the memory limit of {names} cannot "
+            "change once it has started. Restart the process to make it smaller."
+        )
+        return Size(nbytes=floor)
 
     def announce_size(self) -> None:
         """After a resize, once the frameworks have given back what they can."""
         assert self.entry is not None
         with suppress(GpuSessionError):  # The keeper tries again.
-            self._report_held(self.entry)
+            self._report_held(self.entry, self.use())
         self.machine.ledger.nudge()
 
-    def note_leftovers(
-        self, uuids: Sequence[str], parent: str | None, after: Lease | None = None
-    ) -> None:
-        """Become an idle entry, so that this process never waits for its own context."""
-        now, held = time.time(), self._held(uuids)
-        parts = {
-            u: Part(0, held.get(u, 0), after.parts[u].outsiders if after else None) for u in uuids
-        }
-        lease = Lease(
-            fresh_id(),
-            self._holder,
-            parts,
-            Size(),
-            now,
-            after.granted if after else now,
-            parent,
-            True,
-        )
+    def leftovers(self) -> Tenure:
+        """The idle entry that follows this lease."""
+        idle = Tenure(self.machine, self._caps, self._holder)
+        idle.readings, idle._granted = self.readings, self._granted
+        idle._raise_ceiling(self.lease)
+        idle.go_idle(self.lease.parts, self.lease.parent, self.lease.granted)
+        return idle
+
+    def go_idle(self, parts: Mapping[str, Part], parent: str | None, granted: float = 0) -> None:
+        """Note what this process holds, so that it never waits for its own context."""
+        held = self._held(list(parts))
+        parts = {uuid: replace(p, budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
+        lease = Lease(fresh_id(), self._holder, parts, Size(), time.time(), granted, parent, True)
         self.entry = Entry(self.machine.ledger.location, lease)
         with suppress(GpuSessionError):  # The keeper tries again.
             self.machine.ledger.save(self.entry)
@@ -114,7 +131,7 @@ class Tenure:
         pid = lease.holder.pid if lease.holder else None
         if any(p.lease and p.pid != pid for r in snapshot.readings for p in r.processes):
             # A descendant may hold a lease of its own, which only the ledger knows.
-            snapshot = self.machine.glance(lease.parts)
+            snapshot, _ = self.machine.glance(lease.parts)
         found = accounting.use_of(snapshot, lease)
         known = [amount for amount in found.values() if amount is not None]
         if known:
@@ -130,18 +147,21 @@ class Tenure:
             self.machine.ledger.nudge()
         if self.machine.simulated:
             return
-        if None in self.use().values():
-            self._report_held(entry)
+        self._report_held(entry, self.use())
         self._caps.inspect()
 
-    def _report_held(self, entry: Entry[Lease]) -> None:
-        held = self._held(list(entry.value.parts))
+    def _report_held(self, entry: Entry[Lease], use: Mapping[str, int | None]) -> None:
+        """Keep the record true for readers in containers."""
+        unknown = self._held([uuid for uuid in use if use[uuid] is None])
+        held = {}
+        for uuid, part in entry.value.parts.items():
+            # Within the budget the figure matters only to children, and ours can ask NVML.
+            known = use[uuid] or 0
+            held[uuid] = unknown.get(uuid, known if known > part.budget else 0)
 
         def record(folder: Folder) -> None:
             # Read under the lock: a resize may just have changed it.
-            parts = {
-                uuid: replace(p, held=held.get(uuid, 0)) for uuid, p in entry.value.parts.items()
-            }
+            parts = {uuid: replace(p, held=held[uuid]) for uuid, p in entry.value.parts.items()}
             entry.write(folder, replace(entry.value, parts=parts))
 
         if any(abs(held[uuid] - entry.value.parts[uuid].held) > 64 * MiB for uuid in held):
@@ -149,20 +169,25 @@ class Tenure:
 
     def _held(self, uuids: Sequence[str]) -> dict[str, int]:
         """Our own estimate of our use, for readers that NVML does not tell."""
-        running = self._caps.running()
-        return {
-            uuid: _CONTEXT * driver.has_context(ordinal) + sum(a.held(ordinal) for a in running)
-            for uuid, ordinal in self._ordinals(uuids).items()
-        }
+        running, held = self._caps.running(), {}
+        for uuid, ordinal in self._ordinals(uuids).items():
+            if driver.has_context(ordinal):
+                pools = sum(adapter.held(ordinal) for adapter in running)
+                # With no framework to ask, it may be anything that the last budget allowed.
+                held[uuid] = _CONTEXT + pools if running else self._lower_ceiling(uuid) or _CONTEXT
+        return held
 
-    def _reach(self) -> dict[str, int]:
-        """The budget that pools with a fixed limit may yet fill. A shrink stops there."""
-        running, reach = self._caps.running(), {}
-        for uuid, ordinal in self._ordinals(list(self.lease.parts)).items():
-            fixed = sum(adapter.reach(ordinal) for adapter in running)
-            if fixed:
-                reach[uuid] = min(budget_for(fixed), self.lease.parts[uuid].budget)
-        return reach
+    def _raise_ceiling(self, lease: Lease) -> None:
+        self._ceiling = {uuid: max(p.budget, p.held) for uuid, p in lease.parts.items()}
+
+    def _lower_ceiling(self, uuid: str) -> int:
+        """We cannot be holding more than is in use on the whole card."""
+        if uuid not in self._ceiling:
+            return 0
+        [card] = (card for card in self.cards if card.uuid == uuid)
+        if reading := self.machine.gpus.read(card):
+            self._ceiling[uuid] = min(self._ceiling[uuid], reading.used)
+        return self._ceiling[uuid]
 
     def _ordinals(self, uuids: Sequence[str]) -> dict[str, int]:
         seen = driver.visible()

@@ -224,6 +224,12 @@ def test_an_idle_context_is_counted_but_does_not_block_a_whole_gpu(build):
     refused(lab, "None")
 
 
+def test_a_released_process_without_a_context_does_not_block_an_exclusive_card(build):
+    lab = build(Gpu(mode="exclusive"))
+    lab.holder()("cuda.init(); dev.release()")
+    assert lab.holder("timeout=0")("dev.index") == 0
+
+
 def test_an_idle_context_blocks_an_exclusive_card_for_all_but_its_owner(build):
     lab = build(Gpu(mode="exclusive"))
     first = lab.holder("0.5", uses=0)

@@ -94,3 +94,16 @@ def test_a_private_tmp_gets_a_warning_and_tmpdir_is_ignored(build):
     job(f"gpusession._host.nvml.Nvml().cards(); assert os.system({mounts!r}) == 0; acquire(0.5)")
     assert "PrivateTmp" in job.said
     assert (private / "gpusession").stat().st_mode & 0o7777 == 0o777
+
+
+@pytest.mark.parametrize("change", ["dev.resize('2GiB')", "dev.release()"])
+def test_memory_that_no_framework_reports_is_not_given_away(build, change):
+    lab = build(1, pids="hidden")
+    job = lab.holder("'12GiB'", uses=10 * GiB)
+    lab.holder("'11GiB'")
+    job(change)
+    with pytest.raises(AcquireTimeoutError):
+        lab.process()("acquire('10GiB', timeout=0)")
+    assert job("acquire('12GiB', timeout=0).memory") == 12 * GiB
+    job(f"cuda.free(pointer); dev = current(); {change}")
+    assert lab.holder("'10GiB', timeout=30")("dev.index") == 0

@@ -68,7 +68,7 @@ class Server(RuleBasedStateMachine):
             readings.append(
                 Reading(card, total, 0, self.used(uuid), "shared", processes, not self.blind)
             )
-        gone = tuple(lease for lease, _ in self.dying if self.blind)
+        gone = tuple(lease for lease, _ in self.dying)
         snapshot = Snapshot(
             tuple(readings), tuple(self.leases.values()), tuple(self.waiters.values()), gone
         )
@@ -196,10 +196,37 @@ class Server(RuleBasedStateMachine):
                 for user in range(3):
                     self.join(user, Want(Size(share=0.25), 1, tuple(CAPACITY)))
             self.serve_all()
-            if self.leases:
-                self.release(0)
+            self.dying.clear()
+            if self.leases:  # It dies with its memory in use, and the line is looked at just then.
+                self.grow(0, 1.0)
+                self.die(0)
         raise AssertionError("a waiter starved")
 
 
 TestServer = Server.TestCase
 TestServer.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def blind_card(used, *, measured, now):
+    """A lease that remembers a 2 GiB outsider, with a whole-GPU waiter and a small one behind."""
+    holder = Holder(1, "user", 1, on_host=False)
+    reading = Reading(Card(0, "GPU-a", "model"), 16 * GiB, 0, used, itemised=False)
+    lease = Lease("0", holder, {"GPU-a": Part(4 * GiB, 0, 2 * GiB, measured)}, Size(share=0.25))
+    wants = Want(Size(), 1, ("GPU-a",)), Want(Size(share=0.25), 1, ("GPU-a",))
+    waiters = tuple(Waiter(str(n), holder, want, n, n) for n, want in enumerate(wants, 1))
+    return queue.decide(Snapshot((reading,), (lease,), waiters, now=now), lambda a, b: 2)
+
+
+def test_an_outsider_that_is_only_remembered_does_not_starve_a_waiter():
+    assert blind_card(3 * GiB, measured=1000, now=1010)["2"].grant
+    assert not blind_card(3 * GiB, measured=1000, now=2000)["2"].grant
+    assert blind_card(6 * GiB, measured=1000, now=2000)["2"].grant
+
+
+def test_room_is_not_kept_for_a_container_that_will_not_see_it():
+    screen = (Process(9, 3 * GiB, "display"),)
+    reading = Reading(Card(0, "GPU-a", "model"), 16 * GiB, 0, 3 * GiB, processes=screen)
+    boxed = Waiter("1", Holder(1, "a", 1, False), Want(Size(), 1, ("GPU-a",)), 1, 1)
+    host = Waiter("2", Holder(2, "b", 2, True), Want(Size(share=0.25), 1, ("GPU-a",)), 2, 2)
+    verdicts = queue.decide(Snapshot((reading,), (), (boxed, host)), lambda a, b: 2)
+    assert (bool(verdicts["1"].grant), bool(verdicts["2"].grant)) == (False, True)

@@ -161,7 +161,7 @@ def test_a_ledger_of_version_1_is_read_and_unknown_keys_are_ignored(build):
         record = dict(
             version=1, pid=7, user="ada", uid=1000, on_host=True, label="old", share=None,
             bytes=2**33, parent=None, since=1.0, granted=1.0, idle=False, from_the_future=[1],
-            gpus={{uuid: dict(budget=2**33, held=0, outsiders=0, colour="red")}},
+            gpus={{uuid: dict(budget=2**33, held=0, outsiders=0, measured=1.0, colour="red")}},
         )
         open(folder + "/0123456789abcdef.json", "w").write(json.dumps(record))
     """)
@@ -260,3 +260,32 @@ def test_a_flooded_folder_is_an_error(build):
         (lab.ledger / str(number)).touch()
     with pytest.raises(LedgerError, match="more than 20480 files"):
         lab.holder()
+
+
+def test_a_grant_made_under_a_deleted_lock_does_not_stand(build):
+    lab = build(1)
+    slow = lab.process()
+    slow.start("""
+        import signal
+        from gpusession._core import queue
+        def stop_once(*arguments, decide=queue.decide):
+            queue.decide = decide
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return decide(*arguments)
+        queue.decide = stop_once
+        acquire(timeout=0)
+    """)
+    eventually(lambda: psutil.Process(slow.pid).status() == psutil.STATUS_STOPPED)
+    (lab.ledger / "lock").unlink()
+    quick = lab.holder()
+    slow.signal(signal.SIGCONT)
+    with pytest.raises(AcquireTimeoutError):
+        slow.result()
+    assert [lease["pid"] for lease in lab.leases()] == [quick.pid]
+
+
+@needs_root
+def test_missing_parents_of_the_folder_are_made_for_everyone(build):
+    lab = build(1)
+    lab.env["GPUSESSION_DIR"] = str(lab.folder / "a" / "b" / "ledger")
+    assert [lab.user(uid, 0o077)("acquire(0.5).index") for uid in (1001, 1002)] == [0, 0]

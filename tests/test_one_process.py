@@ -121,6 +121,7 @@ def test_only_the_outermost_block_releases(build):
             inside = current() is outer
         inside, current()
     """) == (True, None)
+    assert job("with acquire(0.3): acquire(0.5)\ncurrent()") is None
     assert job("dev = acquire(0.5)\nwith acquire(): pass\ncurrent() is dev")
     assert job("with acquire():\n    dev.release()\n    gone = current()\ngone") is None
     with pytest.raises(InvalidRequestError, match="has ended"):

@@ -6,7 +6,7 @@ from gpusession import NoGpuError
 from gpusession._core.model import Card
 from gpusession._core.visibility import visible
 from lab import eventually
-from standin import Gpu
+from standin import GiB, Gpu
 
 VISIBLE = """
 try:
@@ -76,6 +76,11 @@ def test_on_mixed_cards_an_inherited_index_is_in_cudas_order(build):
     assert list(lab.machine.processes(1)) == [job.pid]
     by_bus = lab.holder("0.5", CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID")
     assert by_bus("dev.name") == "slow"
+
+
+def test_cards_of_one_name_may_still_be_mixed(build):
+    lab = build(Gpu(8 * GiB), Gpu(16 * GiB, speed=1))
+    assert lab.holder(CUDA_VISIBLE_DEVICES="0")("dev.index") == 1
 
 
 def test_on_mixed_cards_the_pin_reaches_the_card_that_nvml_numbered(build):

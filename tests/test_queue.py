@@ -205,3 +205,28 @@ def test_a_resize_passes_a_waiter_that_it_blocks_and_no_other(build):
     with pytest.raises(AcquireTimeoutError, match="earlier in line"):
         grower("dev.resize(0.4)")
     grower("dev.resize(0.2)")
+
+
+@pytest.mark.parametrize("pids", ["host", "hidden"])
+@pytest.mark.parametrize("ending", ["release, then exit", "kill"])
+def test_memory_that_is_on_its_way_out_lets_nobody_pass_a_large_request(build, ending, pids):
+    lab = build(1, linger=0.3, pids=pids)
+    holders = [lab.holder("0.25", uses=4 * GiB) for _ in range(2)]
+    large, small = lab.waiter(), lab.waiter("0.25")
+    for holder in holders:
+        if ending != "kill":
+            holder("dev.release()")
+            assert not small.done(within=0.5)
+        holder.kill()
+        assert not small.done(within=0.7)
+    assert large.result() == 0
+
+
+def test_a_waiter_outlasts_a_display_that_grows_for_a_while(build):
+    lab = build(Gpu(display=GiB))
+    holder, waiter = lab.holder("0.5"), lab.waiter("'20GiB'")
+    lab.machine.set_display(0, 5 * GiB)
+    holder.kill()
+    assert not waiter.done(within=1.5)
+    lab.machine.set_display(0, GiB)
+    assert waiter.result() == 0

@@ -51,11 +51,25 @@ class Torch(Adapter):
         if self.started():
             self._limit(cap)
 
+    def inspect(self, cap: Cap) -> None:
+        """The setter may have been imported by name before we wrapped it."""
+        get = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        for ordinal, limit in cap.each():
+            if (
+                get
+                and ordinal in self._in_force
+                and get(ordinal) * cap.totals[ordinal] > limit + 2**24
+            ):
+                self._hold_down(ordinal, get(ordinal))
+
     def started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
 
     def held(self, ordinal: int) -> int:
-        return int(self.module.cuda.memory_reserved(ordinal))
+        try:
+            return int(self.module.cuda.memory_reserved(ordinal))
+        except RuntimeError:  # A pluggable allocator keeps no figures.
+            return 0
 
     def free_cache(self) -> None:
         self.module.cuda.empty_cache()
@@ -85,24 +99,25 @@ class Torch(Adapter):
         cuda = self.module.cuda
         # Older releases make a context wherever a fraction is set. Each rank of a job would then
         # have one on every GPU, and with the GPUs to itself the job has no neighbour to protect.
-        if self._set_fraction is None or (cap.sole and len(cap.each()) > 1):
-            return
-        for ordinal, limit in cap.each():
+        spared = cap.sole and len(cap.each()) > 1
+        for ordinal, limit in cap.each() if self._set_fraction else ():
+            if spared and ordinal not in self._in_force:
+                continue
             try:
                 self._notice_users_fraction(ordinal)
                 self._set(ordinal, min(self._theirs.get(ordinal, 1.0), limit / cap.totals[ordinal]))
             except RuntimeError as error:
                 self.uncapped(f"its allocator refused the limit ({error}).")
                 continue
-            if cuda.memory_reserved(ordinal) > limit:
+            if self.held(ordinal) > limit:
                 cuda.empty_cache()
-                if cuda.memory_reserved(ordinal) > limit:
+                if self.held(ordinal) > limit:
                     self.warn(
                         f"PyTorch already holds more than its cap of {limit / 2**30:.1f} GiB."
                     )
             elif cap.preallocate:
                 allowed = int(self._in_force[ordinal] * cap.totals[ordinal])
-                size = warm_block(allowed, cuda.memory_reserved(ordinal))
+                size = warm_block(allowed, self.held(ordinal))
                 self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")
 
     def _notice_users_fraction(self, ordinal: int) -> None:
@@ -125,6 +140,9 @@ class Torch(Adapter):
         """A script's own fraction may lower the cap, but not lift it."""
         original(fraction, device)
         ordinal = self.module.cuda._utils._get_device_index(device, optional=True)
+        self._hold_down(ordinal, fraction)
+
+    def _hold_down(self, ordinal: int, fraction: float) -> None:
         self._theirs[ordinal] = self._in_force[ordinal] = fraction
         cap = self.cap()
         limit = dict(cap.each()).get(ordinal) if cap else None

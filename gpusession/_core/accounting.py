@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from .model import Lease, Reading, Snapshot
+from .model import Lease, Part, Reading, Snapshot
 from .sizes import GiB, MiB
 
 #: Memory that nobody owns up to, below which a card still counts as unused. The driver keeps a
@@ -13,6 +14,15 @@ from .sizes import GiB, MiB
 STRAY = 256 * MiB
 #: Where the display's memory cannot be told apart, this much is put down to it at most.
 DESKTOP = 2 * GiB
+
+#: Seconds. After a holder's death, a grant waits `SETTLE` where its memory cannot be told apart,
+#: and a waiter does not give up on that memory for `CLEAR_UP`.
+SETTLE = 0.5
+CLEAR_UP = 3.0
+#: A process that has just released its session is most likely about to exit.
+LEAVING = 15.0
+#: A remembered outsider may have left unseen. After this it no longer lets others pass a waiter.
+TRUSTED = 300.0
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,10 @@ class Tenant:
     #: The larger of its budget and its use.
     amount: int
     used: int | None = None
+    #: Whether it is an idle entry that looks set to stay.
+    lasting: bool = False
+    #: Whether it is a waiter's grant that has not been taken up yet.
+    promised: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,15 +56,44 @@ class Room:
     #: How much of `free` is in doubt until the driver has cleared up after a dead holder.
     unsettled: int = 0
     within: Lease | None = None
+    #: The part of `outsiders`, and of `busy`, that is known not to go when the leases do.
+    proven: int = 0
+    proven_busy: bool = False
+    #: When `outsiders` was last seen for certain.
+    measured: float = 0.0
+
+    @cached_property
+    def taken(self) -> int:
+        return sum(tenant.amount for tenant in self.tenants)
+
+    @cached_property
+    def taken_whole(self) -> bool:
+        return any(t.lease.size.whole and not t.lease.idle for t in self.tenants)
 
     @property
     def free(self) -> int:
-        return self.size - self.outsiders - sum(t.amount for t in self.tenants)
+        return self.size - self.outsiders - self.taken
 
     def keeping(self, ids: Collection[str]) -> Room:
-        """The room once every lease but these has ended. Idle contexts stay."""
-        kept = tuple(t for t in self.tenants if t.lease.id in ids or t.lease.idle)
-        return replace(self, tenants=kept, unsettled=0)
+        """The room once every lease but these has ended."""
+        kept = tuple(t for t in self.tenants if t.lease.id in ids or t.lasting)
+        return replace(
+            self, tenants=kept, outsiders=self.proven, busy=self.proven_busy, unsettled=0
+        )
+
+
+def unattributed(snapshot: Snapshot) -> Snapshot:
+    """The snapshot as it looks from inside a container."""
+    readings = (
+        replace(
+            r,
+            processes=(),
+            itemised=False,
+            screen=r.screen or any(p.kind == "display" for p in r.processes),
+        )
+        for r in snapshot.readings
+    )
+    return replace(snapshot, readings=tuple(readings))
 
 
 def rooms(snapshot: Snapshot, within: str | None = None) -> dict[str, Room]:
@@ -58,7 +101,7 @@ def rooms(snapshot: Snapshot, within: str | None = None) -> dict[str, Room]:
     found = {}
     for reading in snapshot.readings:
         uuid = reading.card.uuid
-        books = _Books(reading, [lease for lease in snapshot.leases if uuid in lease.parts])
+        books = _Books(reading, snapshot)
         room = books.card_room([lease for lease in snapshot.gone if uuid in lease.parts])
         if within is None:
             found[uuid] = room
@@ -73,17 +116,18 @@ def use_of(snapshot: Snapshot, lease: Lease) -> dict[str, int | None]:
     for reading in snapshot.readings:
         uuid = reading.card.uuid
         if uuid in found:
-            here = [other for other in snapshot.leases if uuid in other.parts]
-            found[uuid] = _Books(reading, here).tenant(lease).used
+            found[uuid] = _Books(reading, snapshot).tenant(lease).used
     return found
 
 
 class _Books:
     """The leases of one card, as a tree, with what each of them uses."""
 
-    def __init__(self, reading: Reading, leases: Sequence[Lease]) -> None:
+    def __init__(self, reading: Reading, snapshot: Snapshot) -> None:
         self.reading = reading
+        self.now = snapshot.now
         self.uuid = reading.card.uuid
+        leases = [lease for lease in snapshot.leases if self.uuid in lease.parts]
         self.leases = {lease.id: lease for lease in leases}
         self.children: dict[str | None, list[Lease]] = {}
         for lease in leases:
@@ -112,28 +156,33 @@ class _Books:
         for child in map(self.tenant, self.children.get(lease.id, ())):
             amount += child.amount
             used = None if used is None or child.used is None else used + child.used
-        return Tenant(lease, max(part.budget, amount), used)
+        lasting = lease.idle and abs(self.now - lease.since) > LEAVING
+        return Tenant(lease, max(part.budget, amount), used, lasting)
 
     def card_room(self, gone: Sequence[Lease]) -> Room:
         reading = self.reading
         tenants = tuple(map(self.tenant, self.children.get(None, ())))
         unseen = [t for t in tenants if t.used is None]
-        rest = max(0, reading.used - sum(t.used or 0 for t in tenants))
-        remembered = self._remembered([t.lease for t in unseen])
+        exact = reading.itemised and not unseen
         # `rest` mixes outsiders with the leases that we cannot see into. Counting all of it on top
         # of their budgets would count their use twice, and halve the card.
-        outsiders = max(min(remembered, rest), rest - sum(t.amount for t in unseen))
-        display = min(self._display(outsiders), reading.capacity)
-        outsiders = max(outsiders, display)
+        rest = max(0, reading.used - sum(t.used or 0 for t in tenants))
+        excess = rest - sum(t.amount for t in unseen)
+        note = self._latest_note([t.lease for t in unseen])
+        remembered = min(note.outsiders or 0, rest)
+        display = min(self._display(max(remembered, excess)), reading.capacity)
+        outsiders = max(remembered, excess, display)
 
-        strangers = sum(p.kind == "compute" and p.lease is None for p in reading.processes)
-        busy = strangers > sum(len(self.children.get(t.lease.id, ())) + 1 for t in unseen)
-        # A dead holder's memory may be hiding behind unspent budgets. Or it may look like a new
-        # outsider, and a grant made now would remember it as one.
-        dying = sum(max(g.parts[self.uuid].budget, g.parts[self.uuid].held) for g in gone)
-        unsettled = min(dying, max(0, rest - outsiders))
-        if gone and outsiders > max(remembered, self._remembered(gone), display) + 64 * MiB:
-            unsettled = reading.capacity
+        dead = {lease.holder.pid for lease in gone if lease.holder and lease.holder.on_host}
+        strangers = [p for p in reading.processes if p.kind == "compute" and p.lease is None]
+        living = [p for p in strangers if p.pid not in dead]
+        leased = sum(len(self.children.get(t.lease.id, ())) + 1 for t in unseen)
+        if exact:
+            proven = display + sum(p.memory or 0 for p in living) if gone else outsiders
+        else:
+            trusted = abs(self.now - note.measured) < TRUSTED
+            proven = max(display, excess - self._dying(gone), remembered if trusted else 0)
+            living = [] if gone else living
         return Room(
             reading,
             size=reading.capacity,
@@ -141,8 +190,11 @@ class _Books:
             tenants=tenants,
             outsiders=outsiders,
             display=display,
-            busy=busy or outsiders - display > STRAY,
-            unsettled=unsettled,
+            busy=len(strangers) > leased or outsiders - display > STRAY,
+            unsettled=self._unsettled(gone, rest, outsiders, max(remembered, display), exact),
+            proven=min(proven, outsiders),
+            proven_busy=len(living) > leased or proven - display > STRAY,
+            measured=self.now if excess >= remembered else note.measured,
         )
 
     def lease_room(self, lease: Lease, offer: int) -> Room:
@@ -150,12 +202,28 @@ class _Books:
         used = self._own_use(lease)
         own = part.held if used is None else used
         tenants = tuple(map(self.tenant, self.children.get(lease.id, ())))
-        return Room(self.reading, part.budget, offer, tenants, own, busy=own > 0, within=lease)
+        room = Room(self.reading, part.budget, offer, tenants, own, busy=own > 0, within=lease)
+        return replace(room, proven=own, proven_busy=room.busy)
 
-    def _remembered(self, leases: Sequence[Lease]) -> int:
-        """What outsiders held at the latest grant, which took the earlier ones into account."""
-        notes = [(lease.granted, lease.parts[self.uuid].outsiders) for lease in leases]
-        return max((note for note in notes if note[1] is not None), default=(0, 0))[1] or 0
+    def _unsettled(
+        self, gone: Sequence[Lease], rest: int, outsiders: int, expected: int, exact: bool
+    ) -> int:
+        """A dead holder's memory may be hiding behind unspent budgets. Or it may look like a new
+        outsider, and a grant made now would remember it as one."""
+        fresh = [lease for lease in gone if abs(self.now - (lease.ended or 0)) < SETTLE]
+        if not fresh or (exact and all(lease.holder and lease.holder.on_host for lease in fresh)):
+            return 0
+        if outsiders > max(expected, self._latest_note(fresh).outsiders or 0) + 64 * MiB:
+            return self.reading.capacity
+        return min(self._dying(fresh), max(0, rest - outsiders))
+
+    def _dying(self, gone: Sequence[Lease]) -> int:
+        return sum(max(g.parts[self.uuid].budget, g.parts[self.uuid].held) for g in gone)
+
+    def _latest_note(self, leases: Sequence[Lease]) -> Part:
+        """The latest grant's note of the outsiders, which took the earlier ones into account."""
+        noted = [lease for lease in leases if lease.parts[self.uuid].outsiders is not None]
+        return max(noted, key=lambda lease: lease.granted).parts[self.uuid] if noted else Part(0)
 
     def _display(self, outsiders: int) -> int:
         reading = self.reading

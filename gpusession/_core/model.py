@@ -20,6 +20,7 @@ class Card:
     name: str
     bus: str | None = None
     capability: tuple[int, int] | None = None
+    memory: int | None = None
     #: For a MIG slice, the UUID of the GPU that it is cut from.
     parent: str | None = None
     #: Why the driver cannot reach it.
@@ -78,6 +79,8 @@ class Part:
     held: int = 0
     #: What outsiders held at the grant, for the same readers.
     outsiders: int | None = None
+    #: When that figure was last seen for certain, rather than carried over from an earlier lease.
+    measured: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Lease:
     parent: str | None = None
     #: No claim: only a note that a process without a session still holds memory.
     idle: bool = False
+    #: When its holder was found dead.
+    ended: float | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,7 @@ class Snapshot:
     waiters: tuple[Waiter, ...] = ()
     #: Leases whose holders died so lately that the driver may still count their memory.
     gone: tuple[Lease, ...] = ()
+    now: float = 0.0
 
 
 @dataclass(frozen=True)

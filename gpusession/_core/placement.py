@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 from .accounting import STRAY, Room, Tenant
 from .model import Want
@@ -17,8 +18,7 @@ IDLE_CONTEXT = GiB + 256 * MiB
 Distance = Callable[[str, str], int]
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     """A budget, or the cause for which there is none and how many bytes are in the way."""
 
     budget: int = 0
@@ -37,11 +37,10 @@ def nominal(room: Room, size: Size) -> int:
     return min(room.size, room.offer) if size.nbytes is None else size.nbytes
 
 
-def ruled_out(room: Room, size: Size) -> str | None:
+def _ruled_out(room: Room, size: Size, asked: int) -> str | None:
     """The cause for which no amount of waiting would help, if there is one."""
     if room.reading.mode == "prohibited":
         return "prohibited"
-    asked = nominal(room, size)
     if asked < LEAST_BUDGET:
         return "share_too_small"
     if size.share is not None:
@@ -53,19 +52,21 @@ def ruled_out(room: Room, size: Size) -> str | None:
 
 def fit(room: Room, want: Want) -> Fit:
     size = want.size
-    if cause := ruled_out(room, size):
-        return Fit(cause=cause, short=room.size)
-    others = [t for t in room.tenants if t.lease.id != want.replaces]
-    taken = sum(t.amount for t in others)
-    free = room.size - room.outsiders - taken
     asked = nominal(room, size)
+    if cause := _ruled_out(room, size, asked):
+        return Fit(cause=cause, short=room.size)
+    others, taken, taken_whole = room.tenants, room.taken, room.taken_whole
+    if want.replaces:
+        rest = replace(room, tenants=tuple(t for t in others if t.lease.id != want.replaces))
+        others, taken, taken_whole = rest.tenants, rest.taken, rest.taken_whole
+    free = room.size - room.outsiders - taken
     if shrinks(room, want):
         return Fit(asked)
 
     in_the_way = max(1, taken + room.outsiders - room.display)
-    if room.reading.mode == "exclusive" and (others or room.busy):
+    if room.reading.mode == "exclusive" and (room.busy or taken):
         return Fit(cause="exclusive", short=in_the_way)
-    if any(t.lease.size.whole and not t.lease.idle for t in others):
+    if taken_whole:
         return Fit(cause="taken_whole", short=in_the_way if size.whole else asked)
     if size.whole:
         if (room.busy and not room.within) or not all(map(_is_idle_context, others)):

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice, product
 
-from .accounting import Room, Tenant, rooms
+from .accounting import Room, Tenant, rooms, unattributed
 from .model import Lease, Part, Snapshot, Waiter, Want
-from .placement import Distance, Fit, choose, fit, ruled_out, shrinks
+from .placement import Distance, Fit, choose, fit, shrinks
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,12 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
             lines.setdefault(parent if parent in claims else None, []).append(waiter)
     verdicts = {}
     for parent, line in lines.items():
-        verdicts.update(_Round(rooms(snapshot, parent), line, distance).serve())
+        # Each is judged as it will judge itself, or room would be kept for one that never takes it.
+        views = {
+            on_host: rooms(snapshot if on_host else unattributed(snapshot), parent)
+            for on_host in {waiter.holder.on_host for waiter in line}
+        }
+        verdicts.update(_Round(views, line, distance).serve())
     return verdicts
 
 
@@ -84,31 +90,39 @@ def _place(waiter: Waiter) -> tuple[int, int, str]:
 class _Round:
     """One pass down a line, in which each waiter takes its room or holds some back."""
 
-    def __init__(self, rooms: dict[str, Room], line: Sequence[Waiter], distance: Distance) -> None:
-        self.rooms = rooms
+    def __init__(
+        self, views: dict[bool, dict[str, Room]], line: Sequence[Waiter], distance: Distance
+    ) -> None:
+        #: The rooms as they look on the host (True) and in a container (False).
+        self.views = views
         self.line = list(line)
         self.distance = distance
         #: Leases that will not end until some waiter is served.
-        self.owners = {w.want.owner for w in line if w.want.owner}
+        self.owners = frozenset(w.want.owner for w in line if w.want.owner)
         self.held: set[str] = set()
         #: The part of `held` that also stops requests with an owner.
         self.held_firmly: set[str] = set()
+        self._emptied: dict[tuple[int, frozenset[str]], Room] = {}
 
     def serve(self) -> dict[str, Verdict]:
         verdicts = {}
-        refused: dict[Want, Verdict] = {}  # A sweep asks the same thing hundreds of times.
+        # A sweep asks the same thing hundreds of times.
+        refused: dict[tuple[Want, bool], Verdict] = {}
         while self.line:
             waiter = self.line.pop(0)
-            verdict = verdicts[waiter.id] = refused.get(waiter.want) or self._judge(waiter.want)
+            case = waiter.want, waiter.holder.on_host
+            verdict = verdicts[waiter.id] = refused.get(case) or self._judge(*case)
             if verdict.grant:
                 self._admit(waiter, verdict.grant)
                 refused.clear()
+                self._emptied.clear()
             else:
-                refused[waiter.want] = verdict
+                refused[case] = verdict
         return verdicts
 
-    def _judge(self, want: Want) -> Verdict:
-        rooms = {uuid: self.rooms[uuid] for uuid in want.gpus if uuid in self.rooms}
+    def _judge(self, want: Want, on_host: bool) -> Verdict:
+        view = self.views[on_host]
+        rooms = {uuid: view[uuid] for uuid in want.gpus if uuid in view}
         fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
         held = self.held_firmly if want.owner else self.held
         shown = {
@@ -125,33 +139,37 @@ class _Round:
 
     def _hold_back(self, want: Want, rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> bool:
         """Keep the GPUs nearest to fitting from later requests. False if that could not help."""
-        staying = {want.owner or "", want.replaces or ""}
-        possible = [
-            uuid
-            for uuid, room in rooms.items()
-            if not ruled_out(room, want.size) and not fit(room.keeping(staying), want).cause
-        ]
+        staying = frozenset(filter(None, (want.owner, want.replaces)))
+        by_nearness = sorted(rooms, key=lambda uuid: (fits[uuid].short, uuid not in self.held))
+        possible = (uuid for uuid in by_nearness if self._fits_later(rooms[uuid], want, staying))
+        nearest = list(islice(possible, want.count))
         # From inside a container some of its GPUs may be out of sight. They may well be fine.
-        if len(possible) + len(want.gpus) - len(rooms) < want.count:
+        if len(nearest) + len(want.gpus) - len(rooms) < want.count:
             return False
-        nearest = sorted(possible, key=lambda uuid: (fits[uuid].short, uuid not in self.held))
-        nearest = nearest[: want.count]
         self.held.update(nearest)
         # If it waits for a lease whose end waits for a later request, that request must pass.
-        if not any(fit(rooms[uuid].keeping(self.owners | staying), want).cause for uuid in nearest):
+        if not self.owners or all(
+            self._fits_later(rooms[uuid], want, self.owners | staying) for uuid in nearest
+        ):
             self.held_firmly.update(nearest)
         return True
+
+    def _fits_later(self, room: Room, want: Want, staying: frozenset[str]) -> bool:
+        key = id(room), staying
+        if key not in self._emptied:
+            self._emptied[key] = room.keeping(staying)
+        return not fit(self._emptied[key], want).cause
 
     def _admit(self, waiter: Waiter, grant: Mapping[str, int]) -> None:
         want = waiter.want
         parts = {uuid: Part(budget) for uuid, budget in grant.items()}
         lease = Lease(waiter.id, waiter.holder, parts, want.size)
-        for uuid, budget in grant.items():
-            room = self.rooms[uuid]
+        for view, (uuid, budget) in product(self.views.values(), grant.items()):
+            room = view[uuid]
             # What a shrinking holder gives back is not on offer until it has said so itself.
             before = [t.amount for t in room.tenants if t.lease.id == want.replaces]
             others = [t for t in room.tenants if t.lease.id != want.replaces]
-            tenant = Tenant(lease, max([budget, *before]))
-            self.rooms[uuid] = replace(room, tenants=(*others, tenant))
+            tenant = Tenant(lease, max([budget, *before]), promised=True)
+            view[uuid] = replace(room, tenants=(*others, tenant))
         back = {w.id for w in sent_back(self.line, waiter)}
         self.line.sort(key=lambda w: w.id in back)

@@ -42,11 +42,12 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
     free = max(0, room.size - room.outsiders - sum(t.amount for t in others))
     holders = ", ".join(_holders(room, others))
     has = "the inherited lease has" if room.within else "it offers"
+    screen = f" beside the display's {show(room.display)}" if room.display > STRAY else ""
     details = {
         "prohibited": "its compute mode is PROHIBITED",
         "share_too_small": f"that is {show(asked)} here, and a budget must be at least "
         f"{show(LEAST_BUDGET)} since it includes the CUDA context",
-        "too_small": f"{has} only {show(min(room.size, room.offer))}",
+        "too_small": f"{has} only {show(min(room.size, room.offer))}{screen}",
         "exclusive": f"it is in EXCLUSIVE_PROCESS mode, and used by {holders}",
         "taken_whole": f"claimed whole by {holders}",
         "in_use": f"in use by {holders}",
@@ -58,12 +59,15 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
     return passed_over(room.reading.card, cause, details[cause])
 
 
+def _state(tenant: Tenant) -> str:
+    if tenant.promised:
+        return " (earlier in line)"
+    return " left after release" if tenant.lease.idle else ""
+
+
 def _holders(room: Room, tenants: list[Tenant]) -> list[str]:
     largest = sorted(tenants, key=lambda t: -t.amount)
-    named = [
-        f"{who(t.lease.holder)} {show(t.amount)}{' left after release' if t.lease.idle else ''}"
-        for t in largest[:_MOST_NAMED]
-    ]
+    named = [f"{who(t.lease.holder)} {show(t.amount)}{_state(t)}" for t in largest[:_MOST_NAMED]]
     if len(largest) > _MOST_NAMED:
         named.append(f"{len(largest) - _MOST_NAMED} more")
     if room.within and room.outsiders:

@@ -97,6 +97,7 @@ def _lease(id: str, record: Any) -> Lease:
             _count(part["budget"]),
             _count(part["held"]),
             None if part["outsiders"] is None else _count(part["outsiders"]),
+            _time(part["measured"]),
         )
         for uuid, part in record["gpus"].items()
     }

@@ -25,7 +25,7 @@ def cuda_order(cards: Sequence[Card], setting: str | None) -> list[Card] | None:
     if any(card.fault or card.parent for card in cards):
         return None
     # The default is fastest first, by a measure that the driver does not publish.
-    if setting != "PCI_BUS_ID" and len({card.name for card in cards}) > 1:
+    if setting != "PCI_BUS_ID" and len({(card.name, card.memory) for card in cards}) > 1:
         return None
     if all(card.bus for card in cards):
         return sorted(cards, key=lambda card: card.bus or "")

@@ -21,6 +21,7 @@ _MOST_WATCHED = 256  # Leaves the caller most of the usual 1,024 descriptors.
 class Doorbell:
     def __init__(self, location: Location, own: int, files: Sequence[str]) -> None:
         self._own = own
+        self.rung = False
         self._watched: list[int] = []
         #: Whether something ended before we began to watch it.
         self._missed = False
@@ -56,7 +57,7 @@ class Doorbell:
         if not poller.poll(seconds * 1000):
             return False
         with suppress(BlockingIOError):
-            os.read(self._own, 65536)
+            self.rung = bool(os.read(self._own, 65536))
         return True
 
     def any_stopped(self) -> bool:

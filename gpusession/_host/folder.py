@@ -153,7 +153,8 @@ def out_of_resources(error: OSError) -> bool:
 def _make_shared_folder(path: str) -> None:
     """It appears with its final mode whatever the umask. Not sticky: users sweep for each other."""
     draft = f"{path}.{fresh_id()}"
-    os.makedirs(draft)
+    _make_parents(os.path.dirname(path))
+    os.mkdir(draft)
     try:
         os.chmod(draft, 0o777)
         os.rename(draft, path)
@@ -161,3 +162,11 @@ def _make_shared_folder(path: str) -> None:
         os.rmdir(draft)
         if not os.path.lexists(path):
             raise
+
+
+def _make_parents(path: str) -> None:
+    if not os.path.lexists(path):
+        _make_parents(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            os.chmod(path, 0o755)

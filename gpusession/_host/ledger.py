@@ -8,6 +8,7 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from .._core import queue, records
@@ -30,11 +31,15 @@ _ADVICE = {
     errno.ENOSPC: "Free some space on its disk",
     errno.EDQUOT: "Free some of this user's quota",
     errno.EROFS: "Mount it writable",
-    errno.EACCES: "Give it mode 0777, and its file `lock` mode 0666",
+    errno.EACCES: "Give it mode 0777 and its file `lock` 0666, in a folder that all can enter",
     errno.ELOOP: "Remove the link: links there are never followed",
     errno.ENOTDIR: "Remove the file or link that has its name",
     errno.EMFILE: "Close some files in this process, or raise `ulimit -n`",
 }
+
+
+class LockLost(LedgerError):
+    """Someone else may have decided at the same time, so what was granted cannot stand."""
 
 
 class Ledger:
@@ -71,7 +76,13 @@ class Ledger:
         with self.errors():
             try:
                 try:
-                    return work(self._take_lock(opened, deadline, waiting))
+                    folder, lock = self._take_lock(opened, deadline, waiting)
+                    result = work(folder)
+                    if not is_at(lock.fd, self.location, _LOCK):
+                        raise LockLost(
+                            f"The lock of {self.location.path} was deleted while in use."
+                        )
+                    return result
                 finally:
                     _close_all(opened)
             finally:
@@ -91,7 +102,7 @@ class Ledger:
                 with suppress(OSError):
                     folder.rename(file, note)
                     folder.stamp(note)
-                    contents.gone.append(lease)
+                    contents.gone.append(replace(lease, ended=time.time()))
             else:
                 folder.remove(file)
                 folder.remove(f"{lease.id}.json")
@@ -133,13 +144,13 @@ class Ledger:
         opened: list[Folder | Descriptor],
         deadline: float | None,
         waiting: Callable[[str | None], None],
-    ) -> Folder:
-        def attempt() -> Folder:
+    ) -> tuple[Folder, Descriptor]:
+        def attempt() -> tuple[Folder, Descriptor]:
             _close_all(opened)
             opened.append(folder := Folder(self.location, create=True))
             opened.append(lock := Descriptor(lambda: folder.open_shared(_LOCK)))
             self._wait_for(lock, deadline, waiting)
-            return folder
+            return folder, lock
 
         for _ in range(20):
             # The folder may be deleted, or replaced by someone who made it at the same moment.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Collection, Sequence
 
 from .._core.model import Card, Lease, Reading, Snapshot
@@ -33,30 +34,33 @@ class Machine:
         self.uuids = [card.uuid for card in self.cards]
         self.ledger = Ledger(place)
 
-    def glance(self, uuids: Collection[str] | None = None) -> Snapshot:
-        """For reports. It takes no lock, so a claim may happen while it reads."""
+    def glance(self, uuids: Collection[str]) -> tuple[Snapshot, Contents]:
+        """It takes no lock, so a claim may happen while it reads: nothing may be granted on it."""
         contents = self.ledger.read(self.uuids)
-        readings = self._read(self.uuids if uuids is None else uuids, contents)
-        return Snapshot(readings, tuple(contents.leases), tuple(contents.waiters))
+        return _snapshot(self._read(uuids, contents), contents), contents
 
-    def survey(self, folder: Folder, uuids: Collection[str]) -> tuple[Snapshot, dict[str, str]]:
-        """For decisions, under the lock: a snapshot, and each entry's file by id."""
+    def survey(self, folder: Folder, uuids: Collection[str]) -> tuple[Snapshot, Contents]:
+        """For decisions, under the lock. It also clears away the dead."""
         # The ledger first: a lease that ends in between is then counted, rather than missed.
         contents = scan(folder, self.uuids)
-        wanted = {*uuids, *(uuid for waiter in contents.waiters for uuid in waiter.want.gpus)}
-        wanted.intersection_update(self.uuids)
-        contents.leases += unregistered(self.ledger.location, contents, wanted)
-        readings = self._read(wanted, contents)
+        contents.leases += unregistered(self.ledger.location, contents, self.uuids)
+        readings = self._read(uuids, contents)
         unseen = {reading.card.uuid for reading in readings if not reading.itemised}
 
         def lingers(lease: Lease) -> bool:
-            on_host = lease.holder is not None and lease.holder.on_host
-            return not self.simulated and (not on_host or not unseen.isdisjoint(lease.parts))
+            seen = lease.holder and lease.holder.on_host and unseen.isdisjoint(lease.parts)
+            return not self.simulated and (not seen or bool(contents.waiters))
 
         self.ledger.sweep(folder, contents, lingers)
-        entries = tuple(contents.leases), tuple(contents.waiters), tuple(contents.gone)
-        return Snapshot(readings, *entries), contents.files
+        return _snapshot(readings, contents), contents
 
     def _read(self, uuids: Collection[str], contents: Contents) -> tuple[Reading, ...]:
-        readings = (self.gpus.read(card) for card in self.cards if card.uuid in uuids)
+        """These GPUs, and those that anyone is waiting for."""
+        wanted = set(uuids).union(*(waiter.want.gpus for waiter in contents.waiters))
+        readings = (self.gpus.read(card) for card in self.cards if card.uuid in wanted)
         return tuple(processes.attribute(r, contents.leases) for r in readings if r)
+
+
+def _snapshot(readings: tuple[Reading, ...], contents: Contents) -> Snapshot:
+    entries = tuple(contents.leases), tuple(contents.waiters), tuple(contents.gone)
+    return Snapshot(readings, *entries, now=time.time())

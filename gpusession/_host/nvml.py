@@ -160,6 +160,7 @@ def _optional(query: Callable[..., Any], *args: object) -> Any:
 
 def _describe(index: int, uuid: str, handle: Any) -> Card:
     pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Card(
         index,
         uuid,
@@ -167,6 +168,7 @@ def _describe(index: int, uuid: str, handle: Any) -> Card:
         name=_optional(pynvml.nvmlDeviceGetName, handle) or f"NVIDIA GPU {index}",
         bus=pci and f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}",
         capability=_optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        memory=memory and memory.total,
     )
 
 

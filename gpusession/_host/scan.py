@@ -8,9 +8,10 @@ import os
 import re
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._core import records
+from .._core.accounting import CLEAR_UP
 from .._core.model import Lease, Part, Waiter
 from .._core.records import Name
 from . import locks, witness
@@ -21,8 +22,6 @@ MOST_ENTRIES = 4096
 #: A waiter touches its entry this often, in seconds, and counts as stopped after `STALE`.
 HEARTBEAT = 1.8
 STALE = 3.0
-#: How long the driver is given to free a dead holder's memory.
-SETTLE = 0.5
 
 _MOST_FILES = 5 * MOST_ENTRIES
 _COMPANION = re.compile(r"([0-9a-f]{16})\.(json|tmp|new)")
@@ -101,8 +100,10 @@ def _read_entry(
         contents.leases.append(entry if isinstance(entry, Lease) else _unreadable(name, uuids))
     elif name.kind == "lease" and isinstance(entry, Lease):
         contents.dead.append(entry)
-    elif name.kind == "gone" and isinstance(entry, Lease) and abs(time.time() - modified) < SETTLE:
-        contents.gone.append(entry)
+    elif (
+        name.kind == "gone" and isinstance(entry, Lease) and abs(time.time() - modified) < CLEAR_UP
+    ):
+        contents.gone.append(replace(entry, ended=modified))
     elif name.kind == "wait" and alive:
         if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
             turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from .._core import queue, reasons
+from .._core.accounting import SETTLE
 from .._core.model import Holder, Reason, Snapshot, Waiter, Want
 from .._core.queue import Verdict
 from .._core.request import describe
@@ -17,14 +19,23 @@ from ..errors import AcquireTimeoutError, LedgerError
 from .doorbell import Doorbell
 from .entry import Entry
 from .folder import Folder, fresh_id
+from .ledger import LockLost
 from .machine import Machine
 from .notice import Notice
-from .scan import HEARTBEAT, MOST_ENTRIES, SETTLE
+from .scan import HEARTBEAT, MOST_ENTRIES, Contents
 
 #: Outsiders ring no bell, so a lookout reads the GPUs this often, in seconds.
 _RECHECK = 1.0
 #: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
 _SOON = 0.01
+
+
+class _View(NamedTuple):
+    snapshot: Snapshot
+    #: The file that each entry locks, by id.
+    files: dict[str, str]
+    verdicts: dict[str, Verdict]
+    mine: Verdict
 
 
 class Claim:
@@ -46,36 +57,46 @@ class Claim:
     def run(
         self,
         record: Callable[[Folder, Snapshot, Verdict], None],
+        undo: Callable[[], None],
         check: Callable[[Verdict], None],
     ) -> None:
-        """Wait for a grant, and *record* it under the lock. *check* may end a pointless wait."""
+        """Wait for a grant, and *record* it under the lock. *check* may end a pointless wait.
 
-        def decide(folder: Folder) -> tuple[Snapshot, dict[str, Verdict], dict[str, str]]:
-            snapshot, files = self._look(folder)
-            verdicts = queue.decide(snapshot, self._machine.gpus.distance)
-            verdict = verdicts[self._me.id]
-            if verdict.grant:
-                record(folder, snapshot, verdict)
-                self._leave_line(folder, snapshot)
+        If the lock turns out to have been deleted meanwhile, *undo* takes the grant back.
+        """
+
+        def decide(folder: Folder) -> _View:
+            view = self._judge(*self._machine.survey(folder, self._me.want.gpus))
+            if view.mine.grant:
+                record(folder, view.snapshot, view.mine)
+                self._leave_line(folder, view.snapshot)
             else:
-                check(verdict)
-                self._check_time(verdict)
-                self._join_line(folder, files)
-            return snapshot, verdicts, files
+                check(view.mine)
+                self._check_time(view.mine)
+                self._join_line(folder, view.files)
+            return view
 
-        outcome = "gave up on"
+        outcome, hopeful = "gave up on", True
         try:
             while True:
-                snapshot, verdicts, files = self._ledger.locked(
-                    decide, self._deadline, self._at_the_lock
-                )
-                verdict = verdicts[self._me.id]
-                self._ring(snapshot, verdicts, files)
-                if verdict.grant:
+                view = None if hopeful else self._peek()
+                if view:
+                    check(view.mine)
+                    self._check_time(view.mine)
+                try:
+                    view = view or self._ledger.locked(decide, self._deadline, self._at_the_lock)
+                except LockLost:
+                    undo()
+                    if self._entry:
+                        self._entry.end()
+                    self._entry = None
+                    continue
+                self._ring(view)
+                if view.mine.grant:
                     outcome = "got"
                     return
-                self._tell(snapshot, verdict)
-                self._sleep(snapshot, verdict, files)
+                self._tell(view.snapshot, view.mine)
+                hopeful = self._sleep(view.snapshot, view.mine, view.files)
         finally:
             if self._entry:
                 self._entry.end()
@@ -83,8 +104,19 @@ class Claim:
                     self._ledger.nudge()  # What we held back is free again.
             self._notice.close(f"{outcome} {self._asked} after {self._waited():.1f} s")
 
-    def _look(self, folder: Folder) -> tuple[Snapshot, dict[str, str]]:
-        snapshot, files = self._machine.survey(folder, self._me.want.gpus)
+    def _peek(self) -> _View | None:
+        """Look without the lock, which a waiter must not be holding when Ctrl-Z finds it.
+
+        None if there is something to do that needs the lock.
+        """
+        if self._entry is None or not self._entry.intact():
+            return None
+        self._entry.beat()
+        snapshot, contents = self._machine.glance(self._me.want.gpus)
+        view = None if contents.dead else self._judge(snapshot, contents)
+        return None if view and view.mine.grant else view
+
+    def _judge(self, snapshot: Snapshot, contents: Contents) -> _View:
         me = self._me
         if not me.arrival:
             arrival = _latest(snapshot)
@@ -92,7 +124,9 @@ class Claim:
         turn = next((w.turn for w in snapshot.waiters if w.id == me.id), me.turn)
         self._me = replace(me, turn=turn)
         others = (w for w in snapshot.waiters if w.id != me.id)
-        return replace(snapshot, waiters=(*others, self._me)), files
+        snapshot = replace(snapshot, waiters=(*others, self._me))
+        verdicts = queue.decide(snapshot, self._machine.gpus.distance)
+        return _View(snapshot, contents.files, verdicts, verdicts[me.id])
 
     def _join_line(self, folder: Folder, files: dict[str, str]) -> None:
         if self._entry is None:
@@ -114,20 +148,21 @@ class Claim:
             for waiter in queue.sent_back(snapshot.waiters, self._me):
                 folder.stamp(f"{waiter.id}.json", now)
 
-    def _ring(
-        self, snapshot: Snapshot, verdicts: dict[str, Verdict], files: dict[str, str]
-    ) -> None:
+    def _ring(self, view: _View) -> None:
         """Wake those who can go. Two that disagree must not wake each other without rest."""
         now = time.monotonic()
         self._rung = {id: when for id, when in self._rung.items() if now - when < 0.2}
-        due = {id for id, verdict in verdicts.items() if verdict.grant and id not in self._rung}
-        if verdicts[self._me.id].grant:  # The lookouts have a new lease to watch.
-            due.update(waiter.id for waiter in queue.lookouts(snapshot.waiters))
+        due = {
+            id for id, verdict in view.verdicts.items() if verdict.grant and id not in self._rung
+        }
+        if view.mine.grant:  # The lookouts have a new lease to watch.
+            due.update(waiter.id for waiter in queue.lookouts(view.snapshot.waiters))
         due.discard(self._me.id)
         self._rung.update(dict.fromkeys(due, now))
-        self._ledger.ring(files[id] for id in due)
+        self._ledger.ring(view.files[id] for id in due)
 
-    def _sleep(self, snapshot: Snapshot, verdict: Verdict, files: dict[str, str]) -> None:
+    def _sleep(self, snapshot: Snapshot, verdict: Verdict, files: dict[str, str]) -> bool:
+        """True if a lease has ended or we were rung, so that the next look may bring the grant."""
         assert self._entry is not None
         # A sub-lease that cannot fit has to see for itself whether that lasts.
         alone = _settling(verdict) or (verdict.hopeless and self._me.want.parent)
@@ -141,6 +176,7 @@ class Claim:
                 longest = _RECHECK if guide or (bell.reliable and not _settling(verdict)) else 0.05
                 woken = bell.wait(self._until_deadline(min(self._pause, longest)))
         self._pause = _SOON if woken else min(self._pause * 2, _RECHECK)
+        return woken and (bell.rung or not guide)
 
     def _follow(self, bell: Doorbell, crowd: int) -> bool:
         """Sleep while the guide watches. The longer the line, the more seldom we look ourselves."""

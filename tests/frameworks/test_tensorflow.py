@@ -131,10 +131,11 @@ def test_an_allocator_that_ignores_the_limit_is_reported(lab):
 def test_its_pool_outlasts_a_shrink_and_a_release(lab):
     job = lab.holder("'8GiB', devices=[0]")
     job(IMPORT + "x = empty(4 * GiB); dev.resize('2GiB')")
-    assert "stays at 7.0 GiB" in job.said
+    assert "stays at 8.0 GiB" in job.said
     assert [lease["memory"] for lease in lab.leases()] == [job("dev.memory")] == [8 * GiB]
     job("del x; dev.release()")
     assert lab.status()["gpus"][0]["available"] < 20 * GiB
+    assert job("acquire('2GiB').memory") == 8 * GiB
 
 
 def test_release_before_it_starts_removes_the_hooks(lab):

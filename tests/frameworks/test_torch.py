@@ -118,3 +118,17 @@ def test_where_nvml_cannot_attribute_a_shrink_still_keeps_what_is_held(build):
     assert lab.status()["gpus"][0]["available"] < 16 * GiB
     job("del x; torch.cuda.empty_cache()")
     eventually(lambda: lab.status()["gpus"][0]["available"] > 21 * GiB)
+
+
+def test_a_setter_imported_before_the_claim_is_caught(lab):
+    job = lab.process()
+    job(IMPORT + "from torch.cuda import set_per_process_memory_fraction as lift")
+    job("dev = acquire('4GiB'); lift(0.9)")
+    eventually(lambda: "more than the budget" in job.said)
+    assert job("fill()") == 3 * GiB
+
+
+def test_growing_to_several_whole_gpus_lifts_the_old_cap(lab):
+    job = lab.holder("'4GiB', count=2")
+    assert job(IMPORT + "fill()") == 3 * GiB
+    assert job("dev.resize(None); fill()") > 22 * GiB
