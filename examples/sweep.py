@@ -5,8 +5,8 @@ It trains with CuPy on a GPU, and with NumPy on simulated GPUs:
     GPUSESSION_SIMULATE=2x24GiB python examples/sweep.py
 """
 
-import multiprocessing
 import time
+from concurrent.futures import as_completed
 
 import numpy
 
@@ -14,15 +14,13 @@ import gpusession
 
 
 def train(rate):
-    with gpusession.acquire(mem=0.5, label=f"rate {rate:g}") as dev:
-        print(f"rate {rate:<6g} placed on GPU {dev.index} ({dev.name})", flush=True)
-        if dev.device == "cpu":
-            xp = numpy
-        else:
-            import cupy as xp
-        accuracy = fit_spiral(xp, rate)
-    print(f"rate {rate:<6g} finished with accuracy {accuracy:.0%}", flush=True)
-    return accuracy
+    dev = gpusession.current()
+    print(f"rate {rate:<6g} placed on GPU {dev.index} ({dev.name})", flush=True)
+    if dev.device == "cpu":
+        xp = numpy
+    else:
+        import cupy as xp
+    return fit_spiral(xp, rate)
 
 
 def fit_spiral(xp, rate, seconds=2):
@@ -50,7 +48,10 @@ if __name__ == "__main__":
     print(
         f"{len(rates)} jobs that each want half a GPU, on {len(gpus)} x {gpus[0].name}", flush=True
     )
-    # A process that has used one GPU cannot move to another, so each job gets a new one.
-    with multiprocessing.get_context("spawn").Pool(len(rates), maxtasksperchild=1) as pool:
-        results = pool.map(train, rates, chunksize=1)
-    print(f"best rate: {max(zip(results, rates, strict=True))[1]:g}")
+    with gpusession.Executor(mem=0.5) as pool:
+        jobs = {pool.submit(train, rate): rate for rate in rates}
+        for job in as_completed(jobs):
+            waiting = sum(not other.running() and not other.done() for other in jobs)
+            result = f"finished with accuracy {job.result():.0%}"
+            print(f"rate {jobs[job]:<6g} {result}; {waiting} waiting for room", flush=True)
+    print(f"best rate: {jobs[max(jobs, key=lambda job: job.result())]:g}")

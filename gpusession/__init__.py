@@ -19,11 +19,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._session import Session, acquire, current
     from ._status import status
+    from .integrations._executor import Executor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AcquireTimeoutError",
+    "Executor",
     "GpuSessionError",
     "GpuSessionWarning",
     "IncompatibleError",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Executor": ".integrations._executor",
     "Session": "._session",
     "acquire": "._session",
     "current": "._session",

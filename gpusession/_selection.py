@@ -7,18 +7,22 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._adapters.caps import Caps
-from ._core import reasons, visibility
-from ._core.model import Card, Reason, Want
+from ._core import placement, reasons, visibility
+from ._core.model import Card, Lease, Reason, Want
 from ._core.queue import Verdict
 from ._core.request import Request
+from ._core.sizes import Size
 from ._host import console, driver
 from ._host.machine import Machine
 from ._host.nvml import Unavailable
+from ._schedulers import torchrun
 from .errors import GpuSessionError, InvalidRequestError, NoGpuError, ReselectionError
 
+#: Children find the lease that they inherit here.
+LEASE = "GPUSESSION_LEASE"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _FINAL = ("prohibited", "too_small", "share_too_small")
 
@@ -30,6 +34,14 @@ class Selection:
     passed_over: Sequence[Reason] = ()
     #: Whether CUDA is running on exactly these.
     bound: bool = False
+    #: The inherited lease to take a part of.
+    parent: Lease | None = None
+    #: For a rank, all of the job's GPUs. They stay visible, or NCCL would lose its fast paths.
+    job: Sequence[Card] = ()
+
+    @property
+    def uuids(self) -> tuple[str, ...]:
+        return tuple(card.uuid for card in self.cards)
 
 
 def check_installed(request: Request) -> None:
@@ -69,7 +81,44 @@ def machine_for(request: Request) -> Machine | None:
     return None
 
 
-def select(machine: Machine, request: Request, caps: Caps) -> Selection:
+def select(machine: Machine, request: Request, caps: Caps) -> tuple[Request, Selection]:
+    """The GPUs for a request, and the request as it stands under an inherited lease."""
+    id, rank = os.environ.get(LEASE), torchrun.new_rank()
+    leases = machine.ledger.read(machine.uuids).leases if id else ()
+    parent = next((lease for lease in leases if lease.id == id and lease.holder), None)
+    if parent and rank:
+        job = [card for card in _visible_now(machine) if card.uuid in parent.parts]
+        if job:
+            return _for_rank(machine, request, rank, parent, job)
+    if rank and rank.peers > 1:
+        console.warn(
+            "Each rank is claiming a GPU for itself, as cuda:0. They may share a card or wait for "
+            f"each other: start the job with `gpusession run --count {rank.peers} -- torchrun ...`."
+        )
+    selection = _allowed(machine, request, caps)
+    inside = [card for card in selection.cards if parent and card.uuid in parent.parts]
+    return request, replace(selection, cards=inside, parent=parent) if inside else selection
+
+
+def _visible_now(machine: Machine) -> Sequence[Card]:
+    if machine.simulated:
+        return machine.cards
+    return _named(driver.visible(), machine.cards) if driver.started() else inherited(machine.cards)
+
+
+def _for_rank(
+    machine: Machine, request: Request, rank: torchrun.Rank, parent: Lease, job: Sequence[Card]
+) -> tuple[Request, Selection]:
+    own, sharers = job[rank.place(len(job))], rank.sharers(len(parent.parts))
+    guard_same_gpus(machine, replace(request, devices=None), job)
+    size = request.size
+    if size.whole and sharers > 1:  # All of it would leave the others waiting for ever.
+        size = Size(nbytes=parent.parts[own.uuid].budget // sharers)
+    bound = not machine.simulated and driver.started()
+    return replace(request, size=size, count=1), Selection([own], (), bound, parent, job)
+
+
+def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
     asked = (
         None if request.devices is None else visibility.requested(request.devices, machine.cards)
     )
@@ -114,17 +163,6 @@ def inherited(cards: Sequence[Card]) -> Sequence[Card]:
     return _named(seen, cards)
 
 
-def inherited_lease(
-    machine: Machine, id: str | None, uuids: tuple[str, ...]
-) -> tuple[str | None, tuple[str, ...]]:
-    """The live lease that this process was started under, and those of *uuids* that it has."""
-    for lease in machine.ledger.read(machine.uuids).leases if id else ():
-        shared = tuple(uuid for uuid in uuids if uuid in lease.parts)
-        if lease.id == id and shared:
-            return id, shared
-    return None, uuids
-
-
 class Check:
     """Called with each refusal. It raises if no amount of waiting could help."""
 
@@ -147,6 +185,13 @@ class Check:
                 reasons.explain(verdict.rooms, verdict.fits, want),
                 "A child gets a part of its parent's lease: ask for less, or give the parent more.",
             )
+        if not impossible and self._owner_is_in_the_way(verdict):
+            raise NoGpuError(
+                f"The caller's own session leaves no room for {self._request}, so the tasks would "
+                "wait for ever.",
+                reasons.explain(verdict.rooms, verdict.fits, want),
+                "Release or shrink that session first, or ask for less.",
+            )
         if not impossible:
             self._possible_at = time.monotonic()
             return
@@ -162,6 +207,17 @@ class Check:
             problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
             raise InvalidRequestError(problem, why, "Ask for a larger share.")
         raise _never(self._request, why, "too few of its GPUs could ever hold it", self._machine)
+
+    def _owner_is_in_the_way(self, verdict: Verdict) -> bool:
+        want = self._want
+        if want.owner in (None, want.replaces):
+            return False
+        fitting = 0
+        for room in verdict.rooms.values():
+            own = tuple(t for t in room.tenants if t.lease.id == want.owner)
+            alone = replace(room, tenants=own, outsiders=room.display, busy=False, unsettled=0)
+            fitting += not placement.fit(alone, want).cause
+        return fitting < want.count
 
     def _parent_is_in_the_way(self, verdict: Verdict) -> bool:
         """The parent is most likely waiting for us. But what looks like its use may be a sibling's

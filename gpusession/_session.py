@@ -6,25 +6,26 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Literal
 
-from . import _selection
+from . import _children, _selection
 from ._adapters import ADAPTERS
-from ._adapters.caps import Caps, Plan, take_over
+from ._adapters.caps import CAPS, Plan, take_over
 from ._core import visibility
-from ._core.model import Part, Want
+from ._core.model import Card, Part, Want
 from ._core.request import Request, parse_request, parse_timeout
 from ._core.sizes import Size, allowance, parse_mem, show
+from ._core.tables import Table
 from ._host import console, driver, environment, keeper, location, processes
+from ._schedulers import torchrun
+from ._selection import LEASE, Selection
 from ._tenure import Tenure
 from .errors import AcquireTimeoutError, InvalidRequestError
 
-#: Children find the lease that they inherit here.
-LEASE = "GPUSESSION_LEASE"
 _ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
@@ -39,7 +40,6 @@ class _Process:
 
 
 _process = _Process()
-_caps = Caps()
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,10 @@ def acquire(
         fallback=fallback,
     )
     _selection.check_installed(request)
+    return open_session(request)
+
+
+def open_session(request: Request) -> Session:
     with _alone(request.timeout) as left:
         request = replace(request, timeout=left)
         session = _process.session
@@ -121,25 +125,30 @@ def current() -> Session | None:
     return _process.session
 
 
+def own_entry() -> str | None:
+    """The id of this process's lease, or of what is left of it."""
+    tenure = _process.session._tenure if _process.session else _process.leftovers
+    return tenure.lease.id if tenure else None
+
+
 def _begin(request: Request) -> Session:
     machine = _selection.machine_for(request)
     if machine is None:
         environment.change(_ON_THE_CPU)
-        _process.session = Session(request, None)
+        _process.session = Session(request, None, Selection(()))
         return _process.session
     if not machine.simulated:
         _selection.guard_fork()
         location.warn_if_private(machine.ledger.location)
-    selection = _selection.select(machine, request, _caps)
-    uuids = tuple(card.uuid for card in selection.cards)
-    parent, uuids = _selection.inherited_lease(machine, os.environ.get(LEASE), uuids)
+    request, selection = _selection.select(machine, request, CAPS)
+    uuids, parent = selection.uuids, selection.parent.id if selection.parent else None
     holder = processes.me(request.label)
 
-    tenure, leftovers = Tenure(machine, _caps, holder), _process.leftovers
-    before = environment.snapshot(), _caps.plan
+    tenure, leftovers = Tenure(machine, CAPS, holder), _process.leftovers
+    before = environment.snapshot(), CAPS.plan
     try:
         if selection.bound and leftovers is None:
-            leftovers = Tenure(machine, _caps, holder)
+            leftovers = Tenure(machine, CAPS, holder)
             leftovers.go_idle(dict.fromkeys(uuids, Part(0)), parent)
         if leftovers:
             request = replace(request, size=leftovers.at_least(request.size))
@@ -150,9 +159,10 @@ def _begin(request: Request) -> Session:
             policy="order" if request.devices or selection.bound else request.policy,
             parent=parent,
             replaces=leftovers.lease.id if leftovers else None,
+            owner=request.owner,
         )
         tenure.claim(want, request.timeout, _selection.Check(machine, request, selection, want))
-        session = Session(request, tenure)
+        session = Session(request, tenure, selection)
         session._configure()
         if not request.growth and not machine.simulated:
             session._take_budget()
@@ -163,7 +173,8 @@ def _begin(request: Request) -> Session:
         if leftovers and leftovers is not _process.leftovers:
             leftovers.end()
         environment.revert(before[0])
-        _caps.enforce(before[1] or Plan.inherited())
+        CAPS.enforce(before[1] or Plan.inherited())
+        _children.pin_changed(live=False)
         keeper.keep(_process.leftovers.upkeep if _process.leftovers else None)
         raise
     _process.leftovers = None
@@ -175,8 +186,9 @@ def _begin(request: Request) -> Session:
 class Session:
     """A lease, with the pin and the caps that go with it. Made by `acquire`."""
 
-    def __init__(self, request: Request, tenure: Tenure | None) -> None:
+    def __init__(self, request: Request, tenure: Tenure | None, selection: Selection) -> None:
         self._request = request
+        self._selection = selection
         self._tenure = tenure
         #: Open `with` blocks by thread; and calls of `acquire` outside them that none has taken up.
         self._entered: Counter[int] = Counter()
@@ -184,29 +196,28 @@ class Session:
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        """Each GPU, in CUDA's order. Empty for a CPU session."""
-        if self._tenure is None:
-            return ()
-        parts = self._tenure.lease.parts
-        return tuple(Gpu(c.index, c.uuid, c.name, parts[c.uuid].budget) for c in self._tenure.cards)
+        """Each visible GPU, in CUDA's order. For a rank, the other ranks' too."""
+        parts = dict(self._selection.parent.parts) if self._selection.parent else {}
+        parts.update(self._tenure.lease.parts if self._tenure else {})
+        return tuple(Gpu(c.index, c.uuid, c.name, parts[c.uuid].budget) for c in self._visible)
 
     @property
     def index(self) -> int | None:
         """The GPU's number in ``nvidia-smi``. Frameworks number it differently: see `device`."""
-        return self.gpus[0].index if self._tenure else None
+        return self.gpus[self._place].index if self._tenure else None
 
     @property
     def uuid(self) -> str | None:
-        return self.gpus[0].uuid if self._tenure else None
+        return self.gpus[self._place].uuid if self._tenure else None
 
     @property
     def name(self) -> str:
-        return self.gpus[0].name if self._tenure else "cpu"
+        return self.gpus[self._place].name if self._tenure else "cpu"
 
     @property
     def memory(self) -> int | None:
         """The budget that was granted, in bytes."""
-        return self.gpus[0].memory if self._tenure else None
+        return self.gpus[self._place].memory if self._tenure else None
 
     @property
     def simulated(self) -> bool:
@@ -214,28 +225,28 @@ class Session:
 
     @property
     def device(self) -> str:
-        """``"cuda:0"``; or ``"cpu"``, also when the GPU is simulated."""
+        """``"cuda:0"``, or a rank's own; or ``"cpu"``, also when the GPU is simulated."""
         return "cpu" if self._ordinal is None else f"cuda:{self._ordinal}"
 
     @property
     def torch(self) -> Any:
         """A ``torch.device``. This and the next three import their framework."""
-        return _caps.adapters["torch"].device(self._ordinal)
+        return CAPS.adapters["torch"].device(self._ordinal)
 
     @property
     def tensorflow(self) -> Any:
         """A ``LogicalDevice``, for ``tf.device``."""
-        return _caps.adapters["tensorflow"].device(self._ordinal)
+        return CAPS.adapters["tensorflow"].device(self._ordinal)
 
     @property
     def jax(self) -> Any:
         """A ``jax.Device``."""
-        return _caps.adapters["jax"].device(self._ordinal)
+        return CAPS.adapters["jax"].device(self._ordinal)
 
     @property
     def cupy(self) -> Any:
         """A ``cupy.cuda.Device``."""
-        return _caps.adapters["cupy"].device(self._ordinal)
+        return CAPS.adapters["cupy"].device(self._ordinal)
 
     def usage(self) -> Usage:
         """What this process and its descendants use, as NVML counts it."""
@@ -271,7 +282,8 @@ class Session:
                     self._stay_bound(tenure)
                 else:
                     environment.restore()
-                    _caps.enforce(Plan.inherited())
+                    CAPS.enforce(Plan.inherited())
+                _children.pin_changed(live=False)
             finally:
                 if tenure:
                     tenure.end()
@@ -297,8 +309,10 @@ class Session:
                 self.release()
 
     def __repr__(self) -> str:
-        gpus = ", ".join(f"GPU {g.index} ({g.name}) {show(g.memory)}" for g in self.gpus)
-        return f"<Session: {gpus or 'cpu'}{'' if self is _process.session else ', ended'}>"
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(
@@ -308,39 +322,56 @@ class Session:
 
     @property
     def _ordinal(self) -> int | None:
-        return None if self._tenure is None or self.simulated else 0
+        return None if self._tenure is None or self.simulated else self._place
+
+    @property
+    def _visible(self) -> Sequence[Card]:
+        return (self._selection.job or self._tenure.cards) if self._tenure else ()
+
+    @property
+    def _place(self) -> int:
+        return self._visible.index(self._tenure.cards[0]) if self._tenure else 0
+
+    def _table(self) -> Table:
+        title = f"Session on {self.device}{'' if self is _process.session else ', ended'}"
+        rows = [(g.index, g.name, show(g.memory), self._request.label) for g in self.gpus]
+        return Table(title, ("GPU", "name", "budget", "label"), rows)
 
     def _configure(self) -> None:
         """Pin and cap, for this process and its children."""
         tenure = self._tenure
         assert tenure is not None
         take_over()
+        environment.change({LEASE: tenure.lease.id, **torchrun.mark()})
+        _children.pin_changed(live=True)
         if self.simulated:
-            environment.change({LEASE: tenure.lease.id, **_ON_THE_CPU})
+            environment.change(_ON_THE_CPU)
             return
+        totals = {reading.card.uuid: reading.capacity for reading in tenure.readings}
         plan = Plan(
-            pin=visibility.pin(tenure.cards, tenure.machine.cards, by_uuid=_selection.remapped()),
+            pin=visibility.pin(self._visible, tenure.machine.cards, by_uuid=_selection.remapped()),
             uuids=[gpu.uuid for gpu in self.gpus],
-            limits=[gpu.memory - allowance(gpu.memory) for gpu in self.gpus],
-            totals=[reading.capacity for reading in tenure.readings],
+            limits=[
+                g.memory - allowance(g.memory) if g.uuid in totals else None for g in self.gpus
+            ],
+            totals=[totals.get(gpu.uuid, max(totals.values())) for gpu in self.gpus],
             split=dict(self._request.backends),
             sole=self._request.size.whole and tenure.lease.parent is None,
             preallocate=not self._request.growth,
         )
-        environment.change({LEASE: tenure.lease.id})
-        _caps.publish(plan)
-        _selection.guard_pin(tenure.cards, _caps)
-        _caps.enforce(plan)
+        CAPS.publish(plan)
+        _selection.guard_pin(self._visible, CAPS)
+        CAPS.enforce(plan)
 
     def _take_budget(self) -> None:
         """For ``growth=False``. A framework that comes later takes it when it starts CUDA."""
-        imported = [adapter.name for adapter in _caps.imported()]
+        imported = [adapter.name for adapter in CAPS.imported()]
         for name in self._request.backends or (imported if len(imported) == 1 else ()):
-            _caps.adapters[name].start(self._ordinal or 0)
+            CAPS.adapters[name].start(self._ordinal or 0)
 
     def _reenter(self, request: Request) -> None:
         if self._tenure:
-            _selection.guard_same_gpus(self._tenure.machine, request, self._tenure.cards)
+            _selection.guard_same_gpus(self._tenure.machine, request, self._visible)
         old = self._request
         self._change(
             replace(
@@ -359,7 +390,7 @@ class Session:
             return
         request = replace(request, size=tenure.at_least(request.size))
         if request.size != old.size:
-            lease, selection = tenure.lease, _selection.Selection(tenure.cards)
+            lease, selection = tenure.lease, Selection(tenure.cards)
             uuids = tuple(lease.parts)
             want = Want(request.size, len(uuids), uuids, "order", lease.parent, lease.id, lease.id)
             check = _selection.Check(tenure.machine, request, selection, want)
@@ -371,8 +402,8 @@ class Session:
 
     def _stay_bound(self, tenure: Tenure) -> None:
         """CUDA cannot be stopped, so the pin and the caps stay, and what is held goes on record."""
-        environment.restore(LEASE)
-        for adapter in _caps.running():
+        environment.restore(LEASE, torchrun.OWNER)
+        for adapter in CAPS.running():
             try:
                 adapter.free_cache()
             except RuntimeError as error:  # After a GPU fault; that error is the one to show.
@@ -400,8 +431,8 @@ def _in_child() -> None:
     """A child has its parent's pin and caps, but not its session."""
     global _process
     _process = _Process()
-    if _caps.plan:
-        _caps.plan = _caps.plan._replace(preallocate=False)
+    if CAPS.plan:
+        CAPS.plan = CAPS.plan._replace(preallocate=False)
 
 
 if hasattr(os, "register_at_fork"):

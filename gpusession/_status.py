@@ -9,6 +9,8 @@ from typing import Any
 from ._core import accounting, queue
 from ._core.model import Card, Holder, Lease, Snapshot, Waiter
 from ._core.request import describe
+from ._core.sizes import show
+from ._core.tables import Table
 from ._host.machine import Machine
 from ._host.nvml import Unavailable
 
@@ -65,7 +67,7 @@ class WaiterStatus:
     stopped: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Status:
     """Sizes are bytes, and what is not known is None."""
 
@@ -78,6 +80,47 @@ class Status:
     def to_dict(self) -> dict[str, Any]:
         """The same as plain dictionaries and lists."""
         return asdict(self, dict_factory=_with_lists)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(table.text() for table in self._tables())
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self._tables())
+
+    def _tables(self) -> list[Table]:
+        gpus = [
+            (g.index, g.fault or g.name, *map(amount, (g.used, g.reserved, g.available)))
+            for g in self.gpus
+        ]
+        leases = [
+            (g.index, e.user, e.label, e.pid, duration(e.age), amount(e.used), amount(e.memory))
+            for g in self.gpus
+            for e in g.leases
+        ]
+        waiters = [(w.user, w.label, w.pid, duration(w.age), w.request) for w in self.queue]
+        tables = [
+            Table("GPUs", ("GPU", "name", "used", "reserved", "free"), gpus),
+            Table("Leases", ("GPU", "user", "label", "pid", "age", "used", "budget"), leases),
+            Table("Queue", ("user", "label", "pid", "age", "request"), waiters),
+        ]
+        return [table for table in tables if table.rows]
+
+
+def amount(nbytes: int | None) -> str:
+    return "?" if nbytes is None else show(nbytes)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "?"
+    for unit, size, smaller, small in (
+        ("d", 86400, "h", 3600),
+        ("h", 3600, "m", 60),
+        ("m", 60, "s", 1),
+    ):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}{seconds % size // small:02.0f}{smaller}"
+    return f"{seconds // 1:.0f}s"
 
 
 def status() -> Status:

@@ -36,6 +36,7 @@ class Tenure:
         #: The most that we can be holding from an earlier, larger budget, by UUID.
         self._ceiling: dict[str, int] = {}
         self.peak: int | None = None
+        self._ever_unseen = False
 
     @property
     def lease(self) -> Lease:
@@ -123,6 +124,21 @@ class Tenure:
         if self.entry:
             self.entry.end()
 
+    def hand_to(self, pid: int) -> None:
+        """Name the process that was given our descriptors, and may outlive us, as the holder."""
+        entry, self._holder = self.entry, replace(self._holder, pid=pid)
+        assert entry is not None
+        self.machine.ledger.locked(
+            lambda folder: entry.write(folder, replace(entry.value, holder=self._holder)),
+            deadline=time.monotonic(),
+        )
+
+    def end_with_process(self) -> None:
+        """That process has ended. What it left running keeps the FIFO open, so ring as well."""
+        assert self.entry is not None
+        self.entry.abandon()
+        self.machine.ledger.nudge()
+
     def use(self) -> Mapping[str, int | None]:
         """What the holder's process tree uses on each GPU, where NVML tells."""
         lease, gpus = self.lease, self.machine.gpus
@@ -133,15 +149,18 @@ class Tenure:
             # A descendant may hold a lease of its own, which only the ledger knows.
             snapshot, _ = self.machine.glance(lease.parts)
         found = accounting.use_of(snapshot, lease)
-        known = [amount for amount in found.values() if amount is not None]
-        if known:
-            self.peak = max(self.peak or 0, *known)
+        self._ever_unseen |= None in found.values()
+        # That nothing was seen says little, if at times nothing could be seen.
+        most = max(self.peak or 0, *(amount or 0 for amount in found.values()))
+        self.peak = None if self._ever_unseen and not most else most
         return found
 
     def upkeep(self) -> None:
         """What the keeper thread does once a second."""
         entry = self.entry
         assert entry is not None
+        if entry.ended:
+            return
         if not entry.intact():
             self.machine.ledger.save(entry)
             self.machine.ledger.nudge()

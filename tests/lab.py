@@ -191,6 +191,9 @@ class Lab:
             timeout=timeout,
         )
 
+    def command(self, *arguments, **options):
+        return self.run("-m", "gpusession", *arguments, **options)
+
     def status(self):
         self._observer = self._observer or self.process()
         return self._observer("status().to_dict()")

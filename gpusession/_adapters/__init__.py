@@ -10,6 +10,7 @@ from .base import Adapter
 from .cupy import CuPy
 from .jax import Jax
 from .tensorflow import TensorFlow
+from .theano import Theano
 from .torch import Torch
 
-ADAPTERS: dict[str, type[Adapter]] = {a.name: a for a in (Torch, TensorFlow, Jax, CuPy)}
+ADAPTERS: dict[str, type[Adapter]] = {a.name: a for a in (Torch, TensorFlow, Jax, CuPy, Theano)}

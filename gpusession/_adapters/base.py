@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._host import console
@@ -72,6 +72,9 @@ class Adapter:
     def settings(self, cap: Cap) -> dict[str, str]:
         """Variables that cap the framework, also in a child that runs none of our code."""
         return {}
+
+    def before_import(self, cap: Cap, package: Sequence[str]) -> None:
+        """For a framework that starts CUDA as it is imported. *package* is its search path."""
 
     def attach(self) -> None:
         """Hook into the framework, which has been imported."""

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
 from .._host import console, driver, environment
@@ -45,7 +46,8 @@ class Caps:
         self.plan: Plan | None = None
         self.adapters = {name: kind(self._cap) for name, kind in ADAPTERS.items()}
         self.hook = ImportHook(
-            {a.trigger: functools.partial(self._attach, a) for a in self.adapters.values()}
+            {a.trigger: functools.partial(self._attach, a) for a in self.adapters.values()},
+            before=self._before_import,
         )
         self._told: set[str] = set()
 
@@ -113,6 +115,12 @@ class Caps:
                     f"{' and '.join(a.title for a in holding)} both hold GPU memory, and together "
                     f"may exceed the budget. Split it with acquire(backend={{{split}}}).",
                 )
+
+    def _before_import(self, spec: ModuleSpec) -> None:
+        [adapter] = (a for a in self.adapters.values() if a.trigger == spec.name)
+        cap = self._cap(adapter)
+        if cap:
+            adapter.before_import(cap, spec.submodule_search_locations or ())
 
     def _attach(self, adapter: Adapter) -> None:
         if self.plan is None:
@@ -186,6 +194,10 @@ def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
         plan.preallocate,
         plan.sole and part == 1,
     )
+
+
+#: CUDA's state belongs to the process, so there is one.
+CAPS = Caps()
 
 
 def take_over() -> None:

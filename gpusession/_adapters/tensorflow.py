@@ -44,6 +44,7 @@ class TensorFlow(Adapter):
             self.patch(client, "TF_NewServer", self._server),
         ]
         self.patch(_loaded("python.client._pywrap_device_lib"), "list_devices", self._listing)
+        self.patch(old, "list_devices", self._old_listing)
         self.patch(
             _loaded("python.eager.context").Context, "_initialize_physical_devices", self._look
         )
@@ -99,6 +100,9 @@ class TensorFlow(Adapter):
     def _listing(self, original: Callable[..., Any], config: bytes | None = None) -> Any:
         return original(self._capped(config).SerializeToString())
 
+    def _old_listing(self, original: Callable[..., Any], session_config: Any = None) -> Any:
+        return original(self._capped(session_config and session_config.SerializeToString()))
+
     def _session(self, original: Callable[..., Any], target: Any = None, config: Any = None) -> Any:
         if target:  # It runs on a server, perhaps on another machine, which has its own pool.
             return original(target=target, config=config)
@@ -116,7 +120,8 @@ class TensorFlow(Adapter):
         if cap is None or config.device_count.get("GPU") == 0:
             return config
         # TensorFlow is about to start CUDA anyway, and only then is a GPU's total known exactly.
-        if not _loaded("python.eager.context").context().list_physical_devices("GPU"):
+        context = _loaded("python.eager.context").context()
+        if hasattr(context, "list_physical_devices") and not context.list_physical_devices("GPU"):
             return config
         options = config.gpu_options
         self._limit(options, config.device_count.get("GPU"), cap)
@@ -126,7 +131,7 @@ class TensorFlow(Adapter):
         allocator = environment.original("TF_GPU_ALLOCATOR")
         if allocator in ("cuda_malloc_async", "cuda_malloc", "memory_guard"):
             self.uncapped(f"TF_GPU_ALLOCATOR={allocator} ignores the limit. Unset it.")
-        elif options.experimental.use_cuda_malloc_async:
+        elif getattr(options.experimental, "use_cuda_malloc_async", False):
             self.uncapped("use_cuda_malloc_async ignores the limit.")
         if not self._made_under():
             setattr(_loaded("python.eager.context"), _MADE_UNDER, cap.least)
@@ -136,7 +141,7 @@ class TensorFlow(Adapter):
         listed = [int(n) for n in options.visible_device_list.split(",") if n.strip()]
         ordinals = (listed or list(range(len(cap.limits))))[:count]
         limits = [dict(cap.each()).get(ordinal, cap.least) for ordinal in ordinals]
-        totals = [driver.total_memory(ordinal) for ordinal in ordinals]
+        totals = [driver.total_memory(n) or dict(enumerate(cap.totals)).get(n, 0) for n in ordinals]
         fraction = options.per_process_gpu_memory_fraction
         if fraction > 0:
             limits = [min(n, whole_pages(fraction * total)) for n, total in zip(limits, totals)]

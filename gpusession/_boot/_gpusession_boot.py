@@ -33,7 +33,7 @@ class _Tripwire:
         package = sys.modules[_ALIAS] = type(sys)(_ALIAS)
         package.__path__ = [_PACKAGE]
         module = __import__(f"{_ALIAS}._adapters.caps", fromlist=["Caps"])
-        self.caps = module.Caps()
+        self.caps = module.CAPS
         self.caps.enforce(module.Plan.inherited())
         # This import has already passed the place where the hook now stands.
         return self.caps.hook.find_spec(name, path, target)

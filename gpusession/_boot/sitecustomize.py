@@ -16,7 +16,7 @@ def _run_the_hidden_one():
     try:
         __import__("sitecustomize")
     except ImportError as error:
-        if getattr(error, "name", None) not in (None, "sitecustomize"):
+        if "sitecustomize" not in str(error):
             raise
     finally:
         # The import machinery expects to find a module here, and Python 2 clears one that is lost.
@@ -25,8 +25,8 @@ def _run_the_hidden_one():
 
 
 try:
-    if os.environ.get("GPUSESSION_CAP") and sys.version_info >= (3, 7):
-        __import__("_gpusession_boot")
+    if os.environ.get("GPUSESSION_CAP"):
+        __import__("_gpusession_boot" if sys.version_info >= (3, 7) else "_gpusession_legacy")
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     _run_the_hidden_one()

@@ -28,6 +28,8 @@ class Request:
     label: str | None
     policy: str
     cpu_fallback: bool
+    #: The ledger entry of a process that will keep it until this request has been served.
+    owner: str | None = None
 
     def __str__(self) -> str:
         return describe(self.size, self.count)

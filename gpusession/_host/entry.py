@@ -28,7 +28,7 @@ class Entry(Generic[T]):
         self._data = b""
         self._anchor: Descriptor | None = None
         self._witness: Descriptor | None = None
-        self._ended = False
+        self.ended = False
         self._lock = threading.RLock()  # The keeper thread writes too.
 
     @property
@@ -39,7 +39,7 @@ class Entry(Generic[T]):
     def write(self, folder: Folder, value: T | None = None) -> None:
         """Register, register again, or change the record. Only under the ledger's lock."""
         with self._lock:
-            if self._ended:
+            if self.ended:
                 return
             value = value or self.value
             data = records.encode(value)
@@ -70,7 +70,7 @@ class Entry(Generic[T]):
     def hide(self, folder: Folder) -> None:
         """Leave the ledger without yet waking those who watch this entry."""
         with self._lock:
-            self._ended = True
+            self.ended = True
             if self._witness:
                 witness.withdraw(self._witness)
             folder.remove(self._file)
@@ -82,7 +82,7 @@ class Entry(Generic[T]):
         """Leave the ledger. It needs no lock, so no stopped process can hold it up."""
         with self._lock:
             try:
-                if not self._ended:
+                if not self.ended:
                     with suppress(OSError), Folder(self.location) as folder:
                         self.hide(folder)
             finally:
@@ -91,7 +91,7 @@ class Entry(Generic[T]):
     def abandon(self) -> None:
         """End as if the process had died, so that readers allow for memory still being freed."""
         with self._lock:
-            self._ended = True
+            self.ended = True
             if self._witness:
                 witness.withdraw(self._witness)
             if self._anchor:

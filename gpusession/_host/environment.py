@@ -7,12 +7,14 @@ from collections.abc import Mapping
 
 #: For each variable that we have set: the value before that, and ours.
 _changes: dict[str, tuple[str | None, str | None]] = {}
+#: Every variable that we have ever set.
+touched: set[str] = set()
 
 
 def change(settings: Mapping[str, str | None]) -> None:
     for name, value in settings.items():
         _changes[name] = (original(name), value)
-        _put(name, value)
+        put(name, value)
 
 
 def original(name: str) -> str | None:
@@ -25,7 +27,7 @@ def original(name: str) -> str | None:
 def restore(*names: str) -> None:
     """Undo the changes to these variables, or to all."""
     for name in names or list(_changes):
-        _put(name, original(name))
+        put(name, original(name))
         _changes.pop(name, None)
 
 
@@ -42,7 +44,14 @@ def revert(earlier: Mapping[str, tuple[str | None, str | None]]) -> None:
             change({name: earlier[name][1]})
 
 
-def _put(name: str, value: str | None) -> None:
+def outer() -> dict[str, str]:
+    """The whole environment without our changes."""
+    values = {name: original(name) for name in [*os.environ, *_changes]}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def put(name: str, value: str | None) -> None:
+    touched.add(name)
     if value is None:
         os.environ.pop(name, None)
     else:

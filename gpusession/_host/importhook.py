@@ -10,7 +10,12 @@ from typing import Any
 
 
 class ImportHook:
-    def __init__(self, callbacks: Mapping[str, Callable[[], None]]) -> None:
+    def __init__(
+        self,
+        callbacks: Mapping[str, Callable[[], None]],
+        before: Callable[[ModuleSpec], None] = lambda spec: None,
+    ) -> None:
+        self._before = before
         self._callbacks = callbacks
         self._searching: set[str] = set()
 
@@ -36,7 +41,7 @@ class ImportHook:
                 spec: ModuleSpec | None = find(name, path, target) if find else None
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
-                        spec.loader = _Loader(spec.loader, self._callbacks[name])  # type: ignore[assignment]
+                        spec.loader = _Loader(spec.loader, self._before, self._callbacks[name])  # type: ignore[assignment]
                     return spec
             return None
         finally:
@@ -44,7 +49,10 @@ class ImportHook:
 
 
 class _Loader:
-    def __init__(self, loader: Any, callback: Callable[[], None]) -> None:
+    def __init__(
+        self, loader: Any, before: Callable[[ModuleSpec], None], callback: Callable[[], None]
+    ) -> None:
+        self._before = before
         self._loader = loader
         self._callback = callback
 
@@ -53,5 +61,6 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__spec__.loader = module.__loader__ = self._loader
+        self._before(module.__spec__)
         self._loader.exec_module(module)
         self._callback()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from . import console
+
+#: Where a worker process sends its message, for its parent to show or not.
+relay: Callable[[str, Sequence[str], str], None] | None = None
 
 
 class Notice:
@@ -27,7 +30,9 @@ class Notice:
         self._said = headline, brief
         text, line = "\n  ".join([headline, *details]), f"{headline}; {brief}".rstrip("; ")
         width = _terminal_width()
-        if _in_notebook():
+        if relay:
+            relay(headline, details, brief)
+        elif self.in_notebook():
             self._show_in_notebook(text)
         elif first or not width:
             console.say(text if first else line)
@@ -39,9 +44,15 @@ class Notice:
     def close(self, outcome: str) -> None:
         if self._display is not None:
             self._show_in_notebook(outcome)
-        elif self._said:
+        elif self._said and not relay:
             console.write("\r\x1b[K" * self._live_line)
             console.say(outcome)
+
+    @staticmethod
+    def in_notebook() -> bool:
+        if "IPython.display" not in sys.modules:
+            return False
+        return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
     def _show_in_notebook(self, text: str) -> None:
         bundle = {"text/plain": f"gpusession: {text}"}
@@ -57,9 +68,3 @@ def _terminal_width() -> int | None:
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             return os.get_terminal_size(sys.stderr.fileno()).columns or 80
     return None
-
-
-def _in_notebook() -> bool:
-    if "IPython.display" not in sys.modules:
-        return False
-    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")

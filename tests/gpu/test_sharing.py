@@ -182,4 +182,4 @@ def test_the_readme_sweep(lab):
     assert sweep.returncode == 0
     assert sweep.stdout.count("accuracy") >= 6
     assert "simulated" not in sweep.stdout
-    assert "waiting for" in sweep.stderr
+    assert "4 waiting for room" in sweep.stdout or "3 waiting for room" in sweep.stdout

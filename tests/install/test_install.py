@@ -1,6 +1,7 @@
 """As a user gets it: in a new environment, away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -38,6 +39,7 @@ def test_it_works_once_installed(build, tmp_path, source):
     python = new_python(tmp_path)
     call(python, "-m", "pip", "install", "-q", package)
     assert call(python, "-c", PROGRAM, cwd=tmp_path, env=build(1).env).split() == ["cuda:0", "True"]
+    assert "GPU 0" in call(python.with_name("gpusession"), "status", cwd=tmp_path, env=build(1).env)
 
 
 def test_the_readme_sweep_sets_itself_up(tmp_path):
@@ -46,5 +48,5 @@ def test_the_readme_sweep_sets_itself_up(tmp_path):
     command = new_python(tmp_path), "tasks.py", "demo"
     output = call(*command, cwd=tmp_path / "clone", env=env, stderr=subprocess.STDOUT)
     assert "Using simulated GPUs" in output
-    assert "waiting for" in output
+    assert re.search("[1-4] waiting for room", output)
     assert output.count("finished with accuracy") == 8

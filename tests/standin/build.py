@@ -23,6 +23,9 @@ _OPENED_ONLY = (
     "libcufft.so.11",
     "libcusolver.so.11",
     "libcusparse.so.12",
+    # TensorFlow 1.15's.
+    *(f"lib{name}.so.10.0" for name in ("cublas", "cufft", "curand", "cusolver", "cusparse")),
+    "libcudnn.so.7",
 )
 
 
@@ -42,6 +45,9 @@ def runtime():
 
     def make(folder):
         _link(folder / "libcudart.so.12", ["runtime.c"], "cuda*", flags=["-DRUNTIME_VERSION=12050"])
+        _link(
+            folder / "libcudart.so.10.0", ["runtime.c"], "cuda*", flags=["-DRUNTIME_VERSION=10000"]
+        )
         sources = ["runtime.c", "loopback.c"]
         _link(folder / PRELOAD, sources, "*cuda*; bind", flags=["-DRUNTIME_VERSION=13000"])
         for name in _OPENED_ONLY:

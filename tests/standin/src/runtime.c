@@ -116,7 +116,9 @@ typedef struct {
     int pci_bus;
 } Properties;
 
-#if RUNTIME_VERSION < 13000
+#if RUNTIME_VERSION < 12000
+enum { PROPERTIES_SIZE = 712 };
+#elif RUNTIME_VERSION < 13000
 #define cudaGetDeviceProperties cudaGetDeviceProperties_v2
 enum { PROPERTIES_SIZE = 1032 };
 #else

@@ -1,0 +1,151 @@
+"""Caps for children on Python 2.7 to 3.6, which cannot run the adapters.
+
+CuPy and JAX are capped by their variables. This does TensorFlow 1.x, PyTorch and Theano.
+"""
+
+import json
+import os
+import sys
+import warnings
+
+import _gpusession_theano
+
+MYPY = False
+if MYPY:
+    from typing import Any
+
+_PLAN = json.loads(os.environ["GPUSESSION_CAP"])
+
+
+def _warn(text):
+    # type: (str) -> None
+    warnings.warn("gpusession: " + text, RuntimeWarning, stacklevel=2)
+
+
+def _fraction(framework):
+    # type: (str) -> float
+    part, page = _PLAN["split"].get(framework, 1), 2**21
+    pairs = zip(_PLAN["limits"], _PLAN["totals"])
+    return float(
+        min((limit * part // page * page + 0.5) / total for limit, total in pairs if limit)
+    )
+
+
+def _check_pin():
+    # type: () -> None
+    pinned, value = _PLAN["pin"]["CUDA_VISIBLE_DEVICES"], os.environ.get("CUDA_VISIBLE_DEVICES")
+    allowed = pinned.split(",") + _PLAN["uuids"] + ["", "-1"]
+    if value is None or any(entry.strip() not in allowed for entry in value.split(",")):
+        os.environ.update(_PLAN["pin"])
+        _warn("CUDA_VISIBLE_DEVICES=%r is outside this lease; set back to %s." % (value, pinned))
+
+
+def _capped(serialized):
+    # type: (Any) -> Any
+    from tensorflow.core.protobuf import config_pb2
+
+    _check_pin()
+    config = config_pb2.ConfigProto.FromString(serialized or b"")
+    options = config.gpu_options
+    if getattr(getattr(options, "experimental", None), "virtual_devices", None):
+        _warn("TensorFlow is not held to the budget: its logical devices set their own limits.")
+    elif not 0 < options.per_process_gpu_memory_fraction < _fraction("tensorflow"):
+        options.per_process_gpu_memory_fraction = _fraction("tensorflow")
+    options.allow_growth = True
+    return config
+
+
+def _session(original, target=None, config=None):
+    # type: (Any, Any, Any) -> Any
+    return original(target, config if target else _capped(config and config.SerializeToString()))
+
+
+def _listing(original, session_config=None):
+    # type: (Any, Any) -> Any
+    return original(_capped(session_config and session_config.SerializeToString()))
+
+
+def _context(original, options, config):
+    # type: (Any, Any, Any) -> Any
+    return original(options, _capped(config).SerializeToString())
+
+
+def _server(original, definition, *rest):
+    # type: (Any, Any, *Any) -> Any
+    from tensorflow.core.protobuf import tensorflow_server_pb2
+
+    server = tensorflow_server_pb2.ServerDef.FromString(definition)
+    config = server.default_session_config
+    config.CopyFrom(_capped(config.SerializeToString()))
+    return original(server.SerializeToString(), *rest)
+
+
+def _cap_tensorflow(module):
+    # type: (Any) -> None
+    from functools import partial
+
+    if not hasattr(module, "TF_NewSessionOptions"):
+        _warn("TensorFlow is not held to the budget: from 2.2 on that needs Python 3.7.")
+    wrappers = [
+        ("TF_NewSessionOptions", _session),
+        ("TFE_ContextOptionsSetConfig", _context),
+        ("TF_NewServer", _server),
+        ("PyServer_New", _server),
+        ("list_devices", _listing),
+    ]  # type: list[tuple[str, Any]]
+    for name, wrapper in wrappers:
+        if hasattr(module, name):
+            setattr(module, name, partial(wrapper, getattr(module, name)))
+
+
+def _cap_torch(cuda):
+    # type: (Any) -> None
+    if not hasattr(cuda, "set_per_process_memory_fraction"):
+        _warn("PyTorch is not held to the budget: releases before 1.8 have no memory limit.")
+    elif len(_PLAN["limits"]) == 1:
+        cuda._lazy_call(lambda: cuda.set_per_process_memory_fraction(_fraction("torch"), 0))
+    elif not _PLAN["sole"]:
+        _warn("PyTorch is not held to the budget: on several GPUs that needs Python 3.7.")
+
+
+def _select_for_theano(package):
+    # type: (Any) -> None
+    theirs, fraction = os.environ.get("THEANO_FLAGS", ""), _fraction("theano")
+    os.environ["THEANO_FLAGS"] = _gpusession_theano.flags(
+        theirs, package, fraction, min(_PLAN["totals"])
+    )
+    if not _PLAN["sole"]:
+        _warn(_gpusession_theano.UNCAPPED)
+
+
+class _Finder(object):
+    """It watches inner modules: programs look for the outer ones without meaning to import them."""
+
+    def __init__(self):
+        # type: () -> None
+        self._after = {
+            "tensorflow.python.pywrap_tensorflow": _cap_tensorflow,
+            "tensorflow_core.python.pywrap_tensorflow": _cap_tensorflow,
+            "torch.cuda": _cap_torch,
+        }
+        self._loading = {}  # type: dict[str, Any]
+
+    def find_module(self, name, path=None):
+        # type: (str, Any) -> Any
+        if name == "theano.configparser":  # It reads the flags as it is imported.
+            _check_pin()
+            _select_for_theano(path)
+        if name not in self._after:
+            return None
+        self._loading[name] = self._after.pop(name)
+        return self
+
+    def load_module(self, name):
+        # type: (str) -> Any
+        _check_pin()
+        __import__(name)
+        self._loading.pop(name)(sys.modules[name])
+        return sys.modules[name]
+
+
+sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]

@@ -1,0 +1,64 @@
+"""The ``gpusession`` command. Each subcommand is a module with `configure` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+from .._host import console
+from ..errors import GpuSessionError, InvalidRequestError
+
+_COMMANDS = {
+    "run": "claim, pin and cap a command",
+    "status": "show the GPUs, their leases and the queue",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidRequestError(f"{message}.", fix=f"See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = _Parser(prog="gpusession", description="Share NVIDIA GPUs, with no daemon.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    module = None
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in arguments[:1]:  # Only what is used is imported.
+            module = importlib.import_module(f".{name.replace('-', '_')}", __name__)
+            module.configure(command)
+    try:
+        options = parser.parse_args(arguments)
+        assert module is not None
+        code: int = module.execute(options)
+        sys.stdout and sys.stdout.flush()
+        return code
+    except GpuSessionError as error:
+        console.say(str(error))
+        return getattr(module, "FAILURE", 2)
+    except BrokenPipeError:  # As in `gpusession status | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except KeyboardInterrupt:
+        return die_of(signal.SIGINT)
+
+
+def die_of(number: int) -> int:
+    """End as the signal would have ended us. A shell stops a loop only for that, not for 130."""
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    return 128 + number

@@ -1,0 +1,104 @@
+"""``gpusession run``: a lease for a command that knows nothing of gpusession."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import math
+import os
+import shutil
+import time
+from contextlib import suppress
+
+from .._core.sizes import GiB, MiB, allowance, show
+from .._host import console
+from .._host.command import Command
+from .._session import Session, acquire
+from ..errors import GpuSessionError, InvalidRequestError
+from . import die_of
+
+FAILURE = 125
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpusession run [options] -- COMMAND [ARGUMENT ...]"
+    add = parser.add_argument
+    add("--mem", help="a share (0.3, 30%%) or size (8G) of each GPU; default: the whole GPU")
+    add("--count", type=int, default=1, metavar="N", help="how many GPUs")
+    add("--devices", help="indices or UUIDs to choose from, such as 2,0")
+    add("--timeout", type=float, metavar="SECONDS", help="how long to wait; default: for ever")
+    add("--label", help="what others see; default: the command")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def execute(options: argparse.Namespace) -> int:
+    words = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not words:
+        raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
+    if shutil.which(words[0]) is None:  # Known before a wait of hours, not after it.
+        there = os.sep in words[0] and os.path.exists(words[0])
+        hint = " Did you mean to put `python` before it?" if words[0].endswith(".py") else ""
+        console.say(f"{words[0]}: {'not executable' if there else 'command not found'}.{hint}")
+        return _CANNOT_RUN if there else _NOT_FOUND
+
+    session = acquire(
+        options.mem,
+        count=options.count,
+        devices=options.devices,
+        timeout=options.timeout,
+        label=options.label or _label(words),
+    )
+    tenure = session._tenure
+    assert tenure is not None
+    assert tenure.entry is not None
+    try:
+        command = Command(words, keep_open=tenure.entry.descriptors)
+    except OSError as error:
+        session.release()
+        console.say(f"{words[0]}: {error.strerror}.")
+        return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN
+    with command:
+        with suppress(GpuSessionError):  # Our own PID serves for as long as we live.
+            tenure.hand_to(command.pid)
+        code = _watch(command, session)
+        tenure.end_with_process()
+        console.say(_summary(session, failed=code != 0))
+    return code if code >= 0 else die_of(-code)
+
+
+def _label(words: list[str]) -> str:
+    """The program and its script. Other arguments may be secrets, and everyone sees a label."""
+    scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))]
+    return " ".join(os.path.basename(word) for word in [words[0], *scripts[:1]])
+
+
+def _watch(command: Command, session: Session) -> int:
+    start = time.monotonic()
+    while True:
+        # A short job must not slip between two samples, and a long one must not pay for many.
+        code = command.wait(min(0.02 + (time.monotonic() - start) / 50, 1))
+        if code is not None:
+            return code
+        with suppress(GpuSessionError):
+            session.usage()
+
+
+def _summary(session: Session, *, failed: bool) -> str:
+    usage, budget = session.usage(), session.memory or 0
+    where = f"of {show(budget)} on GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
+    if usage.peak is None:
+        return f"peak memory unknown {where}: {usage.note or 'NVML did not attribute it'}"
+    if usage.peak == 0:
+        return f"no memory was seen in use {where}"
+    if failed and usage.peak > budget - allowance(budget):
+        more = _flag(1.5 * max(budget, usage.peak))
+        return f"peak {show(usage.peak)} {where}, at the cap; if it ran out of memory, try {more}"
+    # The cap leaves out more than a bare context, and the next run will not be quite the same.
+    return (
+        f"peak {show(usage.peak)} {where}; next time ask for {_flag(1.1 * usage.peak + 512 * MiB)}"
+    )
+
+
+def _flag(nbytes: float) -> str:
+    return f"--mem {math.ceil(2 * nbytes / GiB) / 2:g}G"

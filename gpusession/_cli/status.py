@@ -1,0 +1,113 @@
+"""``gpusession status``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from .._status import GpuStatus, LeaseStatus, Status, amount, duration, status
+
+_BAR = 30
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.add_argument("--watch", action="store_true", help="update every second, until Ctrl-C")
+
+
+def execute(options: argparse.Namespace) -> int:
+    plain = bool(os.environ.get("NO_COLOR"))  # rich would still send bold and dim.
+    console = Console(highlight=False, color_system=None if plain else "auto")
+    if not options.watch:
+        _print(console, as_json=options.json)
+        return 0
+    with suppress(KeyboardInterrupt):
+        if console.is_terminal and not options.json:
+            with Live(console=console, auto_refresh=False, screen=True) as live:
+                while True:
+                    live.update(_page(console), refresh=True)
+                    time.sleep(1)
+        while True:
+            _print(console, as_json=options.json)
+            time.sleep(1)
+    return 0
+
+
+def _print(console: Console, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(status().to_dict()), flush=True)
+    else:
+        console.print(_page(console))
+
+
+def _page(console: Console) -> Group:
+    lines = list(_lines(status(), "█▒·" if console.encoding.startswith("utf") else "#=."))
+    for line in lines:
+        line.no_wrap, line.overflow = True, "crop"
+        line.plain = (
+            line.plain.rstrip().encode(console.encoding, "replace").decode(console.encoding)
+        )
+    return Group(*lines)
+
+
+def _lines(machine: Status, marks: str) -> Iterator[Text]:
+    for gpu in machine.gpus:
+        mode = "" if gpu.mode in ("shared", None) else f", {gpu.mode}"
+        title = (f"GPU {gpu.index}", "bold")
+        if gpu.fault:
+            yield Text.assemble(title, "  ", (f"cannot be used: {gpu.fault}", "red"))
+            continue
+        yield Text.assemble(title, f"  {gpu.name}, {amount(gpu.total)}{mode}")
+        yield _bar(gpu, marks)
+        for lease in gpu.leases:
+            yield from _lease(lease, "")
+        for outsider in gpu.outsiders:
+            what = {"compute": "no lease", "released": "left after release"}.get(outsider.kind)
+            yield _row(
+                outsider.pid, "", f"({what or outsider.kind})", "", amount(outsider.used), "dim"
+            )
+    if machine.queue:
+        yield Text("Queue", "bold")
+    for waiter in machine.queue:
+        asked = "(stopped)" if waiter.stopped else waiter.request
+        yield _row(waiter.pid, waiter.user, waiter.label or "", duration(waiter.age), asked, "")
+
+
+def _bar(gpu: GpuStatus, marks: str) -> Text:
+    used, reserved = gpu.used or 0, gpu.reserved or 0
+    whole = used + reserved + (gpu.available or 0) if gpu.available or reserved else gpu.total or 1
+    cells = [round(_BAR * used / whole), round(_BAR * (used + reserved) / whole)]
+    return Text.assemble(
+        "  ",
+        (marks[0] * cells[0], "cyan"),
+        (marks[1] * (cells[1] - cells[0]), "yellow"),
+        (marks[2] * (_BAR - cells[1]), "green"),
+        *("  ", (f"{used / 2**30:.1f} used", "cyan")),
+        *(", ", (f"{reserved / 2**30:.1f} reserved", "yellow")),
+        *(", ", (f"{(gpu.available or 0) / 2**30:.1f} GiB free", "green")),
+    )
+
+
+def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
+    label = "(entry cannot be read)" if lease.pid is None else indent + (lease.label or "")
+    use = f"{amount(lease.used)} of {amount(lease.memory)}"
+    yield _row(lease.pid, lease.user or "", label, duration(lease.age), use, "")
+    for part in lease.parts:
+        yield from _lease(part, f"{indent}> ")
+
+
+def _row(pid: int | None, user: str, label: str, age: str, memory: str, style: str) -> Text:
+    row = Text(f"  {pid or '':>7} ", style)
+    for text, width in ((user, 10), (label, 22)):
+        cell = Text(text)
+        cell.truncate(width, overflow="crop", pad=True)
+        row.append(cell).append(" ")
+    return row.append(f"{age:>6}  {memory}")

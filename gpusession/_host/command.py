@@ -1,0 +1,116 @@
+"""A command that is run so that it cannot tell that we stand between it and the shell."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+_RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+
+
+class Command:
+    """It shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers just work."""
+
+    def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
+        for fd in keep_open:
+            os.set_inheritable(fd, True)
+        self._received: list[int] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        self._canary: subprocess.Popen[bytes] | None = None
+        self._relaying = False
+        for number in (getattr(signal, name) for name in _RELAYED):
+            if (
+                signal.getsignal(number) != signal.SIG_IGN
+            ):  # As under nohup. The command inherits it.
+                signal.signal(number, self._on_signal)
+        self._process = _start(words)
+        self.pid = self._process.pid
+        self._relay()  # Whatever came before there was a command to receive it.
+        self._canary = _canary()
+        # Our copies would hide it from the other end of a pipe when the command closes its own.
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1):
+            if fd not in keep_open:
+                os.dup2(null, fd)
+
+    def __enter__(self) -> Command:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._dismiss_canary()
+
+    def wait(self, seconds: float) -> int | None:
+        """Its exit code, negative for a signal; or None if it is still running."""
+        assert self._process is not None
+        try:
+            return self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._received.append(number)
+        if self._process is not None:
+            self._relay()
+
+    def _relay(self) -> None:
+        if self._relaying:  # A handler can interrupt a handler.
+            return
+        self._relaying = True
+        try:
+            while self._received:
+                number = self._received.pop(0)
+                if not self._went_to_the_group(number) and self._process.returncode is None:  # type: ignore[union-attr]
+                    with suppress(OSError):
+                        os.kill(self.pid, number)
+        finally:
+            self._relaying = False
+
+    def _went_to_the_group(self, number: int) -> bool:
+        """Ctrl-C reaches the command by itself, and a second copy would cut its clean-up short.
+
+        A signal does not say who else got it, so an idle process in the group stands witness.
+        """
+        if self._canary is None:
+            return False
+        try:
+            died_of = -self._canary.wait(0.05)
+        except subprocess.TimeoutExpired:
+            return False
+        self._dismiss_canary()
+        self._canary = _canary()
+        with suppress(OSError):
+            return died_of == number and os.getpgid(self.pid) == os.getpgrp()
+        return True
+
+    def _dismiss_canary(self) -> None:
+        canary, self._canary = self._canary, None
+        if canary is not None:
+            canary.kill()
+            canary.communicate()
+
+
+def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
+    # Descriptors stay open, for the lease and for what the shell has opened, as in `<(...)`.
+    try:
+        return subprocess.Popen(words, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    import shutil
+
+    script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
+    return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False)
+
+
+def _canary() -> subprocess.Popen[bytes] | None:
+    """It ends with us, when its input does."""
+    null = subprocess.DEVNULL
+    try:
+        words = ["/bin/sh", "-c", "ulimit -c 0; read line"]
+        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=null, stderr=null)
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""What a launcher or scheduler has already decided for this process."""

@@ -1,0 +1,1 @@
+"""gpusession with other ways of starting work."""
