@@ -15,6 +15,10 @@ nox.options.reuse_venv = "yes"
 nox.options.download_python = "never"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+OLD_STACKS = {
+    "2.7": ["tensorflow-gpu==1.15.0", "protobuf<3.18", "grpcio==1.39.0", "Theano==1.0.5"],
+    "3.7": ["tensorflow-gpu==1.15.5", "protobuf<3.21", "Theano==1.0.5"],
+}
 
 
 def install(session, group, *more):
@@ -64,7 +68,11 @@ for version in nox.project.python_versions(PROJECT):
             session.run(python, "-m", "venv", home)
             packages = nox.project.dependency_groups(PROJECT, "test")
             session.run(home / "bin/python", "-m", "pip", "install", "-q", "-e", ".", *packages)
-            files = ["tests/test_one_process.py", "tests/test_claim.py"]
+            files = [
+                "tests/test_one_process.py",
+                "tests/test_children.py",
+                "tests/test_executor.py",
+            ]
             session.run(home / "bin/python", "-m", "pytest", "-n", "3", *files)
 
 
@@ -81,6 +89,21 @@ def frameworks(session):
     install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x")
     files = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax_and_cupy.py"]
     pytest(session, "-n", "2", *files, "tests/test_standin.py")
+
+
+@nox.session(tags=["heavy"])
+def legacy(session):
+    """Old stacks under ``run``: PyTorch 2.9; TensorFlow 1.15 and Theano on Python 2.7 and 3.7."""
+    install(session, "test", "torch==2.9.1")
+    env = {"PYTHONUSERBASE": str(session.cache_dir.absolute() / "old-stacks")}
+    for version, packages in OLD_STACKS.items():
+        python = find_python(version)
+        if python != version:
+            env[f"PYTHON{version.replace('.', '')}"] = python
+            command = python, "-m", "pip", "install", "-q", "--user", "--prefer-binary", *packages
+            session.run(*command, "--ignore-installed", env=env, external=True, silent=True)
+    session.env.update(env)
+    pytest(session, "-n", "2", "tests/frameworks/test_old_stacks.py")
 
 
 @nox.session(tags=["heavy"])

@@ -16,13 +16,20 @@ from .._host import driver, environment
 from ..errors import IncompatibleError
 from .base import Adapter, Cap, exact_fraction, whole_pages
 
+_ROOTS = ("tensorflow", "tensorflow_core")
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 #: Kept on one of TensorFlow's modules, since it must outlast a session and this object.
 _MADE_UNDER = "_gpusession_limit"
 
 
+def _copies(*names: str) -> list[Any]:
+    """Releases 1.15 to 2.1 load their modules twice, under two names, and use both copies."""
+    found = (sys.modules.get(f"{root}.{name}") for name in names for root in _ROOTS)
+    return list({id(module): module for module in found if module is not None}.values())
+
+
 def _loaded(name: str) -> Any:
-    return sys.modules.get(f"tensorflow.{name}") or sys.modules.get(f"tensorflow_core.{name}")
+    return next(iter(_copies(name)), None)
 
 
 class TensorFlow(Adapter):
@@ -34,22 +41,22 @@ class TensorFlow(Adapter):
         return {_GROWTH: environment.original(_GROWTH) or "true"}
 
     def attach(self) -> None:
-        old = _loaded("python.pywrap_tensorflow")  # Before 2.2 everything was in this one.
-        client = _loaded("python.client.pywrap_tf_session") or old
-        hooked = [
-            self.patch(
-                _loaded("python.pywrap_tfe") or old, "TFE_ContextOptionsSetConfig", self._context
-            ),
-            self.patch(client, "TF_NewSessionOptions", self._session),
-            self.patch(client, "TF_NewServer", self._server),
+        old = "python.pywrap_tensorflow"  # Before 2.2 everything was in this one.
+        client = _copies("python.client.pywrap_tf_session", old)
+        ways_in: list[tuple[list[Any], str, Callable[..., Any]]] = [
+            (_copies("python.pywrap_tfe", old), "TFE_ContextOptionsSetConfig", self._context),
+            (client, "TF_NewSessionOptions", self._session),
+            (client, "TF_NewServer", self._server),
         ]
-        self.patch(_loaded("python.client._pywrap_device_lib"), "list_devices", self._listing)
-        self.patch(old, "list_devices", self._old_listing)
-        self.patch(
-            _loaded("python.eager.context").Context, "_initialize_physical_devices", self._look
-        )
-        if not all(hooked):
-            self.uncapped("this release starts in a way that gpusession does not know.")
+        for modules, name, wrapper in ways_in:
+            if not sum(self.patch(module, name, wrapper) for module in modules):
+                self.uncapped(f"this release has no {name}, so it may start in an unknown way.")
+        for module in _copies("python.client._pywrap_device_lib"):
+            self.patch(module, "list_devices", self._listing)
+        for module in _copies(old):
+            self.patch(module, "list_devices", self._old_listing)
+        for module in _copies("python.eager.context"):
+            self.patch(module.Context, "_initialize_physical_devices", self._look)
 
     def apply(self, cap: Cap) -> None:
         if self._made_under():

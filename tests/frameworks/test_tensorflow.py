@@ -1,8 +1,11 @@
 """The real TensorFlow wheel, running its GPU allocator on the stand-in driver."""
 
+import sys
+
 import pytest
 
 from gpusession import ReselectionError
+from lab import ROOT
 from standin import GiB, Gpu, MiB
 
 IMPORT = """
@@ -150,3 +153,13 @@ def test_a_simulated_session_runs_on_the_cpu(lab):
         "CPU",
         [],
     )
+
+
+def test_an_unmodified_script_under_run(lab):
+    script = IMPORT + "print(fits(empty, 6 * 2**30), fits(empty, 15 * 2**29))"
+    assert lab.command("run", "--mem", "8G", sys.executable, "-c", script).stdout == "True False\n"
+
+
+def test_the_keras_example(lab):
+    done = lab.run(ROOT / "examples/train_keras.py", GPUSESSION_SIMULATE="1x24GiB")
+    assert done.stdout == "slope 3.00 on simulated GPU\n"

@@ -1,11 +1,12 @@
 """The real PyTorch wheel, running its caching allocator on the stand-in driver."""
 
+import sys
 import textwrap
 
 import pytest
 
 from gpusession import ReselectionError
-from lab import eventually
+from lab import ROOT, eventually
 from standin import GiB, MiB
 
 IMPORT = """
@@ -132,3 +133,73 @@ def test_growing_to_several_whole_gpus_lifts_the_old_cap(lab):
     job = lab.holder("'4GiB', count=2")
     assert job(IMPORT + "fill()") == 3 * GiB
     assert job("dev.resize(None); fill()") > 22 * GiB
+
+
+def test_an_unmodified_script_under_run(lab):
+    script = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'" + IMPORT + "print(fill())"
+    done = lab.command("run", "--mem", "8G", "--devices", "1", "--", sys.executable, "-c", script)
+    assert int(done.stdout) == 7 * GiB
+    assert lab.machine.peak(0) == 0
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader_workers_leave_the_lease_alone(lab, method):
+    job = lab.holder("'8GiB'")
+    job(IMPORT + "fill()")
+    loader = f"DataLoader(range(10), num_workers=2, multiprocessing_context={method!r})"
+    job("from torch.utils.data import DataLoader")
+    assert job(f"[int(sum({loader})) for _ in range(2)], fill()") == ([45, 45], 7 * GiB)
+    assert [lease["pid"] for lease in lab.leases()] == [job.pid]
+    assert "Warning" not in job.said
+
+
+def torchrun(lab, *script, **settings):
+    """The stand-in's preloaded library keeps the rendezvous on loopback."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    done = lab.command(
+        "run",
+        "--count",
+        "2",
+        "--mem",
+        "8G",
+        "--",
+        *launcher,
+        *script,
+        GLOO_SOCKET_IFNAME="lo",
+        **settings,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_each_rank_of_torchrun_fills_its_own_gpu(build):
+    lab = build(3, runtime=True)
+    lab.holder("devices=[0]")
+    (script := lab.folder / "rank.py").write_text(
+        IMPORT + "import gpusession; dev = gpusession.acquire()\n"
+        "seen, filled = torch.cuda.device_count(), fill(dev.device) >> 30\n"
+        "print(f'{dev.device} of {seen} on {dev.index}: {filled}')"
+    )
+    printed = torchrun(lab, script)
+    assert "cuda:0 of 2 on 1: 7" in printed
+    assert "cuda:1 of 2 on 2: 7" in printed
+    assert [lab.machine.peak(gpu) for gpu in range(3)] == [0, *[7 * GiB + 500 * MiB] * 2]
+
+
+def test_the_distributed_example(lab):
+    printed = torchrun(lab, ROOT / "examples/distributed.py", GPUSESSION_SIMULATE="2x24GiB")
+    assert all(f"rank {n}: slope 3.00 on GPU {n}" in printed for n in range(2))
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "cupy"])
+def test_the_training_examples(lab, framework):
+    done = lab.run(ROOT / f"examples/train_{framework}.py", GPUSESSION_SIMULATE="1x24GiB")
+    assert done.stdout == "slope 3.00 on simulated GPU\n"

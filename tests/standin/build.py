@@ -14,6 +14,7 @@ _SOURCES = Path(__file__).with_name("src")
 # PyTorch finds its own CUDA 13 runtime by RPATH, ahead of any search path, so ours is preloaded.
 # It has another name because the real one must still load, to supply the symbols that ours lacks.
 PRELOAD = "libstandin-runtime.so"
+PRELOAD_12 = "libstandin-runtime-12.so"  # In its place, for builds for CUDA 12.
 
 # TensorFlow ignores every GPU unless it can open these, though its allocator calls none of them.
 _OPENED_ONLY = (
@@ -50,6 +51,7 @@ def runtime():
         )
         sources = ["runtime.c", "loopback.c"]
         _link(folder / PRELOAD, sources, "*cuda*; bind", flags=["-DRUNTIME_VERSION=13000"])
+        _link(folder / PRELOAD_12, ["runtime.c"], "*cuda*", flags=["-DRUNTIME_VERSION=12080"])
         for name in _OPENED_ONLY:
             _link(folder / name, [], "cu*")
 
