@@ -138,6 +138,18 @@ def install_for_gpu(session, *more):
 
 
 @nox.session
+def bench(session):
+    """Every figure in docs/measurements.md but the caps'. Those with peers need a real GPU."""
+    if cuda_major() is None:
+        install(session, "test")
+    else:
+        install_for_gpu(session, *nox.project.dependency_groups(PROJECT, "peers"))
+    parts = ["overhead", "queueing", *(["peers", "throughput"] if cuda_major() else [])]
+    for part in session.posargs or parts:
+        session.run("python", f"benchmarks/{part}.py")
+
+
+@nox.session
 def gpu(session):
     """The real thing. GPU 0 must be idle and have 24 GiB or more."""
     install_for_gpu(session)

@@ -1,6 +1,7 @@
 """What the benchmarks share: the tests' stand-in machine and its remote-controlled processes."""
 
 import contextlib
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +10,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from lab import Lab
 from standin import Machine
 
+#: The least that any picker with a lock must do.
+BASELINE = """
+import filelock, pynvml
+pynvml.nvmlInit()
+for index in range(pynvml.nvmlDeviceGetCount()):
+    pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(index))
+"""
+CLAIM = "import gpusession; gpusession.acquire(0.1)"
+
 
 @contextlib.contextmanager
 def lab_with(gpus):
@@ -16,7 +26,20 @@ def lab_with(gpus):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with contextlib.closing(Lab(folder, gpus and Machine(folder, gpus))) as lab:
+            lab.env.pop("PYTHONDONTWRITEBYTECODE", None)  # Nobody compiles at every start.
             yield lab
+
+
+def cold(lab, programs, rounds=15):
+    """The median milliseconds that each program's code takes in a new interpreter, taking turns."""
+    times = {name: [] for name in programs}
+    for _ in range(rounds + 1):
+        for name, code in programs.items():
+            timed = f"import time; t = time.perf_counter()\n{code}\nprint(time.perf_counter() - t)"
+            done = lab.run("-c", timed)
+            assert done.returncode == 0, done.stderr
+            times[name].append(float(done.stdout.split()[-1]) * 1000)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 
 def report(measure, value):

@@ -153,14 +153,14 @@ def inherited(cards: Sequence[Card]) -> Sequence[Card]:
     order = visibility.cuda_order(cards, os.environ.get("CUDA_DEVICE_ORDER"))
     if order is not None:
         return visibility.visible(value, order)
-    seen = driver.visible_to_a_child()
+    seen = driver.ask_a_child()
     if seen is None:
         raise NoGpuError(
             f"It is not certain which GPUs {_VISIBLE}={value!r} means on this machine, and CUDA "
             "could not be started to ask.",
             fix="List UUIDs there (see `nvidia-smi -L`), or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
         )
-    return _named(seen, cards)
+    return _named(seen.uuids, cards)
 
 
 class Check:
@@ -226,11 +226,6 @@ class Check:
         blocked = verdict.hopeless and not any(r.tenants for r in verdict.rooms.values())
         self._hopeless_since = (self._hopeless_since or now) if blocked else None
         return self._hopeless_since is not None and now - self._hopeless_since > 1
-
-
-def remapped() -> bool:
-    """Whether an MPS daemon may stand between us and the driver. It numbers GPUs in its own way."""
-    return os.path.exists(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
 
 
 def guard_same_gpus(machine: Machine, request: Request, held: Sequence[Card]) -> None:

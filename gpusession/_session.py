@@ -24,7 +24,7 @@ from ._host import console, driver, environment, keeper, location, processes
 from ._schedulers import torchrun
 from ._selection import LEASE, Selection
 from ._tenure import Tenure
-from .errors import AcquireTimeoutError, InvalidRequestError
+from .errors import AcquireTimeoutError, IncompatibleError, InvalidRequestError
 
 _ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
@@ -74,6 +74,7 @@ def acquire(
     label: str | None = None,
     policy: Literal["spread", "pack"] = "spread",
     fallback: Literal["cpu"] | None = None,
+    mps: bool = False,
 ) -> Session:
     """Claim room on a GPU, pin this process to it, and cap its frameworks.
 
@@ -91,6 +92,7 @@ def acquire(
         label: What others see beside this lease.
         policy: ``"spread"`` takes the emptiest GPU, ``"pack"`` the fullest that fits.
         fallback: ``"cpu"`` gives a CPU session where the machine has no GPU.
+        mps: Run under NVIDIA MPS, for a cap that the driver enforces and for concurrent kernels.
     """
     request = parse_request(
         mem,
@@ -103,6 +105,7 @@ def acquire(
         label=label,
         policy=policy,
         fallback=fallback,
+        mps=mps,
     )
     _selection.check_installed(request)
     return open_session(request)
@@ -142,6 +145,10 @@ def _begin(request: Request) -> Session:
         location.warn_if_private(machine.ledger.location)
     request, selection = _selection.select(machine, request, CAPS)
     uuids, parent = selection.uuids, selection.parent.id if selection.parent else None
+    if _process.leftovers and CAPS.plan and CAPS.plan.hard and not request.mps:
+        console.warn("This process is still under the MPS limit of its earlier session.")
+    if request.mps and not machine.simulated:
+        _mps().check_possible(selection.cards, machine.gpus.driver_version())
     holder = processes.me(request.label)
 
     tenure, leftovers = Tenure(machine, CAPS, holder), _process.leftovers
@@ -160,6 +167,7 @@ def _begin(request: Request) -> Session:
             parent=parent,
             replaces=leftovers.lease.id if leftovers else None,
             owner=request.owner,
+            mps=request.mps or environment.finds_mps(),
         )
         tenure.claim(want, request.timeout, _selection.Check(machine, request, selection, want))
         session = Session(request, tenure, selection)
@@ -173,6 +181,8 @@ def _begin(request: Request) -> Session:
         if leftovers and leftovers is not _process.leftovers:
             leftovers.end()
         environment.revert(before[0])
+        if request.mps and not driver.started():
+            _mps().leave()
         CAPS.enforce(before[1] or Plan.inherited())
         _children.pin_changed(live=False)
         keeper.keep(_process.leftovers.upkeep if _process.leftovers else None)
@@ -282,6 +292,8 @@ class Session:
                     self._stay_bound(tenure)
                 else:
                     environment.restore()
+                    if self._request.mps:
+                        _mps().leave()
                     CAPS.enforce(Plan.inherited())
                 _children.pin_changed(live=False)
             finally:
@@ -348,8 +360,12 @@ class Session:
             environment.change(_ON_THE_CPU)
             return
         totals = {reading.card.uuid: reading.capacity for reading in tenure.readings}
+        if self._request.mps:
+            environment.change(_mps().join({gpu.uuid: gpu.memory for gpu in self.gpus}))
         plan = Plan(
-            pin=visibility.pin(self._visible, tenure.machine.cards, by_uuid=_selection.remapped()),
+            pin=visibility.pin(
+                self._visible, tenure.machine.cards, by_uuid=environment.finds_mps()
+            ),
             uuids=[gpu.uuid for gpu in self.gpus],
             limits=[
                 g.memory - allowance(g.memory) if g.uuid in totals else None for g in self.gpus
@@ -358,8 +374,11 @@ class Session:
             split=dict(self._request.backends),
             sole=self._request.size.whole and tenure.lease.parent is None,
             preallocate=not self._request.growth,
+            hard=self._request.mps,
         )
         CAPS.publish(plan)
+        if plan.hard and not driver.started():
+            _mps().verify(plan.uuids)
         _selection.guard_pin(self._visible, CAPS)
         CAPS.enforce(plan)
 
@@ -378,6 +397,7 @@ class Session:
                 old,
                 size=old.size if request.size == Size() else request.size,
                 growth=old.growth and request.growth,
+                mps=old.mps or request.mps,
                 backends=request.backends if len(request.backends) > 1 else old.backends,
                 # Two holders that each wait to grow would wait for each other.
                 timeout=request.timeout or 0,
@@ -388,6 +408,8 @@ class Session:
         old, tenure = self._request, self._tenure
         if tenure is None or replace(request, timeout=old.timeout) == old:
             return
+        if request.mps and not self.simulated and (request.size, True) != (old.size, old.mps):
+            _mps().check_possible(tenure.cards, tenure.machine.gpus.driver_version())
         request = replace(request, size=tenure.at_least(request.size))
         if request.size != old.size:
             lease, selection = tenure.lease, Selection(tenure.cards)
@@ -395,8 +417,15 @@ class Session:
             want = Want(request.size, len(uuids), uuids, "order", lease.parent, lease.id, lease.id)
             check = _selection.Check(tenure.machine, request, selection, want)
             tenure.claim(want, request.timeout, check)
-        self._request = request
-        self._configure()
+        before = environment.snapshot()
+        try:
+            self._request = request
+            self._configure()
+        except IncompatibleError:  # MPS was asked for just now, and cannot be had.
+            self._request = replace(request, mps=old.mps)
+            environment.revert(before)
+            self._configure()
+            raise
         if request.size != old.size:
             tenure.announce_size()
 
@@ -410,6 +439,13 @@ class Session:
                 console.say(f"{adapter.title}'s cache could not be freed: {error}")
         _process.leftovers = tenure.leftovers()
         keeper.keep(_process.leftovers.upkeep)
+
+
+def _mps() -> Any:
+    """Imported on demand: a plain claim has no use for `subprocess`."""
+    from ._host import mps
+
+    return mps
 
 
 @contextmanager

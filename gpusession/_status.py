@@ -27,6 +27,8 @@ class LeaseStatus:
     age: float | None
     #: The sub-leases of its children, which are counted within it.
     parts: tuple[LeaseStatus, ...] = ()
+    #: Whether it uses more than its budget.
+    over: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,15 @@ class Status:
             for g in self.gpus
         ]
         leases = [
-            (g.index, e.user, e.label, e.pid, duration(e.age), amount(e.used), amount(e.memory))
+            (
+                g.index,
+                e.user,
+                e.label,
+                e.pid,
+                duration(e.age),
+                amount(e.used) + " (over)" * bool(e.over),
+                amount(e.memory),
+            )
             for g in self.gpus
             for e in g.leases
         ]
@@ -184,10 +194,9 @@ def _lease(
     if any(other.parent == lease.id for other in snapshot.leases):
         inner = accounting.rooms(snapshot, lease.id)[uuid].tenants
         parts = tuple(_lease(t.lease, t.used, room, snapshot) for t in inner if not t.lease.idle)
-    age = max(0.0, time.time() - lease.since)
-    return LeaseStatus(
-        holder.pid, holder.user, holder.label, lease.parts[uuid].budget, used, age, parts
-    )
+    age, budget = max(0.0, time.time() - lease.since), lease.parts[uuid].budget
+    over = None if used is None else used > budget
+    return LeaseStatus(holder.pid, holder.user, holder.label, budget, used, age, parts, over)
 
 
 def _waiter(waiter: Waiter) -> WaiterStatus:

@@ -37,6 +37,9 @@ class Tenure:
         self._ceiling: dict[str, int] = {}
         self.peak: int | None = None
         self._ever_unseen = False
+        #: In words, the first time that the holder's process tree was seen over its budget.
+        self.overrun: str | None = None
+        self._overrun_told = False
 
     @property
     def lease(self) -> Lease:
@@ -153,6 +156,13 @@ class Tenure:
         # That nothing was seen says little, if at times nothing could be seen.
         most = max(self.peak or 0, *(amount or 0 for amount in found.values()))
         self.peak = None if self._ever_unseen and not most else most
+        for card in () if lease.idle or self.overrun else self.cards:
+            used, budget = found[card.uuid] or 0, lease.parts[card.uuid].budget
+            if used > budget:
+                self.overrun = (
+                    f"This job uses {used // MiB} MiB on GPU {card.index}, which is over its "
+                    f"budget of {budget // MiB} MiB."
+                )
         return found
 
     def upkeep(self) -> None:
@@ -168,6 +178,15 @@ class Tenure:
             return
         self._report_held(entry, self.use())
         self._caps.inspect()
+        self._warn_of_overrun()
+
+    def _warn_of_overrun(self) -> None:
+        if self.overrun and not self._overrun_told:
+            self._overrun_told = True
+            console.warn(
+                f"{self.overrun} Jobs beside it may run out of memory. Ask for more, or use MPS "
+                "for a limit that the driver enforces."
+            )
 
     def _report_held(self, entry: Entry[Lease], use: Mapping[str, int | None]) -> None:
         """Keep the record true for readers in containers."""

@@ -205,5 +205,5 @@ class Lab:
         return sorted(set(os.listdir(self.ledger)) - {"lock"}) if self.ledger.exists() else []
 
     def close(self):
-        for puppet in self._puppets:
-            puppet.close()
+        while self._puppets:
+            self._puppets.pop().close()

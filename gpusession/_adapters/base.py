@@ -20,6 +20,8 @@ class Cap(NamedTuple):
     preallocate: bool = False
     #: Whether the GPUs have no other tenant.
     sole: bool = False
+    #: Whether the driver enforces the budget, whatever the framework does.
+    hard: bool = False
 
     def each(self) -> list[tuple[int, int]]:
         return [(n, limit) for n, limit in enumerate(self.limits) if limit is not None]
@@ -135,7 +137,9 @@ class Adapter:
             console.warn(text)
 
     def uncapped(self, why: str) -> None:
-        self.warn(f"{self.title} is not held to the budget: {why}")
+        cap = self.cap()
+        if not (cap and cap.hard):
+            self.warn(f"{self.title} is not held to the budget: {why}")
 
     def compare_fixed(self, fixed: int, wanted: int) -> None:
         """Tell the user if a pool that cannot be changed differs from the cap."""

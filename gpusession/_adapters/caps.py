@@ -31,6 +31,8 @@ class Plan(NamedTuple):
     split: dict[str, float]
     sole: bool = False
     preallocate: bool = False
+    #: Whether the driver holds the whole process to the budget.
+    hard: bool = False
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -106,7 +108,9 @@ class Caps:
             if cap:
                 adapter.inspect(cap)
         running = self.running()
-        if len(running) > 1 and not all(a.name in plan.split for a in running):
+        if plan.hard and driver.under_mps() is False:
+            self._tell("mps", "CUDA has started without MPS, so the hard limit is not in force.")
+        if not plan.hard and len(running) > 1 and not all(a.name in plan.split for a in running):
             holding = [a for a in running if any(a.held(n) for n in range(len(ordinals)))]
             if len(holding) > 1:
                 split = ", ".join(f"{a.name!r}: 1" for a in holding)
@@ -193,6 +197,7 @@ def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
         tuple(plan.totals[n or 0] for n in places),
         plan.preallocate,
         plan.sole and part == 1,
+        plan.hard,
     )
 
 

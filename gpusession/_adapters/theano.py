@@ -31,7 +31,7 @@ class Theano(Adapter):
     def apply(self, cap: Cap) -> None:
         if self.module.config.device == "cpu":
             self.warn("Theano is set to the CPU. Import it after acquire(), without device=cpu.")
-        elif not cap.sole:
+        elif not cap.sole and not cap.hard:
             self.warn(UNCAPPED)
 
     def started(self) -> bool:

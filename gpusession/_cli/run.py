@@ -8,10 +8,11 @@ import math
 import os
 import shutil
 import time
+import warnings
 from contextlib import suppress
 
 from .._core.sizes import GiB, MiB, allowance, show
-from .._host import console
+from .._host import console, mps
 from .._host.command import Command
 from .._session import Session, acquire
 from ..errors import GpuSessionError, InvalidRequestError
@@ -29,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--devices", help="indices or UUIDs to choose from, such as 2,0")
     add("--timeout", type=float, metavar="SECONDS", help="how long to wait; default: for ever")
     add("--label", help="what others see; default: the command")
+    add("--mps", action="store_true", help="run under NVIDIA MPS, with a hard limit")
+    add("--strict", action="store_true", help="end the command if it exceeds its budget")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -42,18 +45,24 @@ def execute(options: argparse.Namespace) -> int:
         console.say(f"{words[0]}: {'not executable' if there else 'command not found'}.{hint}")
         return _CANNOT_RUN if there else _NOT_FOUND
 
+    warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
     session = acquire(
         options.mem,
         count=options.count,
         devices=options.devices,
         timeout=options.timeout,
         label=options.label or _label(words),
+        mps=options.mps,
     )
     tenure = session._tenure
     assert tenure is not None
     assert tenure.entry is not None
+    if options.strict and not session.simulated and session.usage().current is None:
+        note = session.usage().note
+        session.release()
+        raise InvalidRequestError(f"--strict cannot work: {note}.", fix="Use --mps, or neither.")
     try:
-        command = Command(words, keep_open=tenure.entry.descriptors)
+        command = Command(words, keep_open=[*tenure.entry.descriptors, *mps.descriptors()])
     except OSError as error:
         session.release()
         console.say(f"{words[0]}: {error.strerror}.")
@@ -61,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
     with command:
         with suppress(GpuSessionError):  # Our own PID serves for as long as we live.
             tenure.hand_to(command.pid)
-        code = _watch(command, session)
+        code = _watch(command, session, strict=options.strict)
         tenure.end_with_process()
         console.say(_summary(session, failed=code != 0))
     return code if code >= 0 else die_of(-code)
@@ -73,7 +82,7 @@ def _label(words: list[str]) -> str:
     return " ".join(os.path.basename(word) for word in [words[0], *scripts[:1]])
 
 
-def _watch(command: Command, session: Session) -> int:
+def _watch(command: Command, session: Session, *, strict: bool) -> int:
     start = time.monotonic()
     while True:
         # A short job must not slip between two samples, and a long one must not pay for many.
@@ -82,6 +91,9 @@ def _watch(command: Command, session: Session) -> int:
             return code
         with suppress(GpuSessionError):
             session.usage()
+        if strict and session._tenure and session._tenure.overrun:
+            console.say(f"{session._tenure.overrun} Ending it, as --strict asks.")
+            return command.end() or FAILURE  # It did not finish, however politely it left.
 
 
 def _summary(session: Session, *, failed: bool) -> str:
@@ -91,7 +103,7 @@ def _summary(session: Session, *, failed: bool) -> str:
         return f"peak memory unknown {where}: {usage.note or 'NVML did not attribute it'}"
     if usage.peak == 0:
         return f"no memory was seen in use {where}"
-    if failed and usage.peak > budget - allowance(budget):
+    if failed and budget - allowance(budget) < usage.peak <= budget:
         more = _flag(1.5 * max(budget, usage.peak))
         return f"peak {show(usage.peak)} {where}, at the cap; if it ran out of memory, try {more}"
     # The cap leaves out more than a bare context, and the next run will not be quite the same.

@@ -98,8 +98,10 @@ def _bar(gpu: GpuStatus, marks: str) -> Text:
 
 def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
     label = "(entry cannot be read)" if lease.pid is None else indent + (lease.label or "")
-    use = f"{amount(lease.used)} of {amount(lease.memory)}"
-    yield _row(lease.pid, lease.user or "", label, duration(lease.age), use, "")
+    use = f"{amount(lease.used)} of {amount(lease.memory)}{' OVER' * bool(lease.over)}"
+    yield _row(
+        lease.pid, lease.user or "", label, duration(lease.age), use, "red" if lease.over else ""
+    )
     for part in lease.parts:
         yield from _lease(part, f"{indent}> ")
 

@@ -117,6 +117,8 @@ class Want:
     replaces: str | None = None
     #: A lease that will not end before this request is served.
     owner: str | None = None
+    #: Whether it will be a client of an MPS server, rather than a rival to one.
+    mps: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def fit(room: Room, want: Want) -> Fit:
         return Fit(asked)
 
     in_the_way = max(1, taken + room.outsiders - room.display)
-    if room.reading.mode == "exclusive" and (room.busy or taken):
+    if room.reading.mode == "exclusive" and (room.busy or taken or _has_rival_server(room, want)):
         return Fit(cause="exclusive", short=in_the_way)
     if taken_whole:
         return Fit(cause="taken_whole", short=in_the_way if size.whole else asked)
@@ -126,6 +126,10 @@ def _closest(
         while len(group) < count:
             group[:] = min(([*group, uuid] for uuid in ranked if uuid not in group), key=cost)
     return min(groups, key=cost)
+
+
+def _has_rival_server(room: Room, want: Want) -> bool:
+    return not want.mps and any(process.kind == "service" for process in room.reading.processes)
 
 
 def _least(asked: int) -> int:

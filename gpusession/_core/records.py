@@ -122,6 +122,7 @@ def _waiter(id: str, record: Any) -> Waiter:
         parent=_text(record["parent"]),
         replaces=_text(record["replaces"]),
         owner=_text(record["owner"]),
+        mps=_typed(record["mps"], bool),
     )
     arrival = _count(record["arrival"])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)

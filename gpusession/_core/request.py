@@ -28,6 +28,7 @@ class Request:
     label: str | None
     policy: str
     cpu_fallback: bool
+    mps: bool
     #: The ledger entry of a process that will keep it until this request has been served.
     owner: str | None = None
 
@@ -55,6 +56,7 @@ def parse_request(
     label: object = None,
     policy: object = "spread",
     fallback: object = None,
+    mps: object = False,
 ) -> Request:
     if label is not None and not isinstance(label, str):
         raise _refusal("label", label, "Give text, or None.")
@@ -74,6 +76,7 @@ def parse_request(
         label=label[:LONGEST_LABEL] if label else None,
         policy=str(policy),
         cpu_fallback=fallback == "cpu",
+        mps=_flag("mps", mps),
     )
 
 

@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -50,6 +51,26 @@ class Command:
             return self._process.wait(seconds)
         except subprocess.TimeoutExpired:
             return None
+
+    def end(self, grace: float = 10) -> int:
+        """End the command and its descendants, all of which we started."""
+        import psutil
+
+        assert self._process is not None
+        family: list[psutil.Process] = []
+        with suppress(psutil.Error):
+            family = psutil.Process(self.pid).children(recursive=True)
+        deadline = time.monotonic() + grace
+        self._process.terminate()
+        for process in family:
+            with suppress(psutil.Error):
+                process.terminate()
+        self.wait(grace)
+        self._process.kill()
+        for process in psutil.wait_procs(family, max(0, deadline - time.monotonic()))[1]:
+            with suppress(psutil.Error):
+                process.kill()
+        return self._process.wait()
 
     def _on_signal(self, number: int, frame: object) -> None:
         self._received.append(number)

@@ -68,16 +68,32 @@ def has_context(ordinal: int) -> bool:
     return not failed and bool(active.value)
 
 
-def visible_to_a_child() -> list[str] | None:
+def under_mps() -> bool | None:
+    """None if CUDA has not started, or is too old to say."""
+    import ctypes
+
+    cuda, value, mps_enabled = _loaded(), ctypes.c_int(), 133
+    if cuda is None or cuda.cuDeviceGetAttribute(ctypes.byref(value), mps_enabled, 0):
+        return None
+    return bool(value.value)
+
+
+class Sighting:
+    def __init__(self, report: str) -> None:
+        mps, *self.uuids = report.split()
+        self.mps = {"True": True, "False": False}.get(mps)
+
+
+def ask_a_child(timeout: float = 60) -> Sighting | None:
     """What CUDA would see if it started now, asked in a throw-away process. None if that fails."""
     import subprocess
 
     try:
         command = [sys.executable, "-I", "-S", __file__]
-        child = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return child.stdout.split()
+    return Sighting(child.stdout)
 
 
 def _loaded() -> ctypes.CDLL | None:
@@ -115,7 +131,7 @@ def _list_devices() -> int:
 
     no_device, bad_list = 100, 101
     code = ctypes.CDLL(LIBRARY).cuInit(0)
-    sys.stdout.write("\n".join(visible()))
+    print(under_mps(), *visible())
     return 0 if code in (0, no_device, bad_list) else 1
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+
 #: For each variable that we have set: the value before that, and ours.
 _changes: dict[str, tuple[str | None, str | None]] = {}
 #: Every variable that we have ever set.
@@ -42,6 +44,15 @@ def revert(earlier: Mapping[str, tuple[str | None, str | None]]) -> None:
             restore(name)
         elif _changes[name] != earlier[name]:
             change({name: earlier[name][1]})
+
+
+def mps_pipes() -> str:
+    return os.environ.get(MPS_PIPES) or "/tmp/nvidia-mps"
+
+
+def finds_mps() -> bool:
+    """Whether CUDA may find an MPS daemon. One numbers the GPUs in its own way."""
+    return os.path.exists(mps_pipes())
 
 
 def outer() -> dict[str, str]:

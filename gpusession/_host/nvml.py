@@ -107,6 +107,10 @@ class Nvml:
             self._distances[pair] = 0 if link == pynvml.NVML_P2P_STATUS_OK else 1 if switched else 2
         return self._distances[pair]
 
+    def driver_version(self) -> str | None:
+        version: str | None = _optional(pynvml.nvmlSystemGetDriverVersion)
+        return version
+
     def _start(self) -> None:
         if self._pid != os.getpid():  # A forked child has to start NVML anew.
             try:

@@ -33,5 +33,8 @@ class Simulation:
     def read(self, card: Card) -> Reading | None:
         return Reading(card, self._memory, reserved=0, used=0)
 
+    def driver_version(self) -> str | None:
+        return None
+
     def distance(self, a: str, b: str) -> int:
         return 2

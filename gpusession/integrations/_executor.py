@@ -67,6 +67,7 @@ class Executor(concurrent.futures.Executor):
         backend: str | Mapping[str, float] | None = None,
         label: str | None = None,
         policy: Literal["spread", "pack"] = "spread",
+        mps: bool = False,
         progress: bool = False,
     ) -> None:
         self._request = parse_request(
@@ -78,6 +79,7 @@ class Executor(concurrent.futures.Executor):
             backend=backend,
             label=label,
             policy=policy,
+            mps=mps,
         )
         check_installed(self._request)
         self._most = sys.maxsize if max_workers is None else parse_count("max_workers", max_workers)

@@ -64,6 +64,7 @@ class Machine:
         runtime: Also stand in for the CUDA runtime, so that the real TensorFlow and PyTorch can
             allocate. They cannot compute: no kernel runs, and device memory has no contents.
             A server that would listen on every address then listens on loopback only.
+        seed: Gives the cards other UUIDs.
     """
 
     def __init__(
@@ -82,7 +83,9 @@ class Machine:
         missing=(),
         unsupported=(),
         runtime=False,
+        seed=b"",
     ):
+        self._seed = seed
         self.gpus = list(gpus)
         if sum(1 + len(gpu.mig) for gpu in self.gpus) > MAX_DEVICES:
             raise ValueError(f"a machine has at most {MAX_DEVICES} cards and slices")
@@ -164,7 +167,7 @@ class Machine:
         index = self._header.device_count
         self._header.device_count += 1
         device = self._header.devices[index]
-        device.uuid = f"{'GPU' if parent == _NONE else 'MIG'}-{_uuid(index)}".encode()
+        device.uuid = f"{'GPU' if parent == _NONE else 'MIG'}-{_uuid(index, self._seed)}".encode()
         device.name = gpu.name.encode()
         device.memory = gpu.memory
         device.reserved = gpu.reserved
@@ -191,8 +194,8 @@ class Machine:
         return [index, *(i for i, device in enumerate(devices) if device.parent == index)]
 
 
-def _uuid(index):
+def _uuid(index, seed):
     # The first character tells up to 15 cards apart. The second keeps a UUID that has lost its
     # prefix from reading as a valid index, and the order is not NVML's, so that sorting shows.
     lead = "c3f81a6e5b92d74"[index % 15] + str(index // 15 + 1)
-    return uuid.UUID(lead + hashlib.sha256(b"%d" % index).hexdigest()[:30])
+    return uuid.UUID(lead + hashlib.sha256(seed + b"%d" % index).hexdigest()[:30])

@@ -1,4 +1,5 @@
 /* libcuda: devices, primary contexts and memory. Device pointers point at nothing. */
+#include <unistd.h>
 #include "cuda.h"
 
 #include <pthread.h>
@@ -167,9 +168,18 @@ static int attribute_of(Device *device, int attribute) {
     }
 }
 
+/* A client is under MPS if a daemon runs in its pipe folder. See mps_control.py. */
+static int under_mps(void) {
+    const char *pipes = getenv("CUDA_MPS_PIPE_DIRECTORY");
+    char path[4096];
+    snprintf(path, sizeof path, "%s/nvidia-cuda-mps-control.pid", pipes ? pipes : "/nowhere");
+    return access(path, F_OK) == 0 && !getenv("STANDIN_IGNORES_MPS");
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
+    enum { MPS_ENABLED = 133 };
     TRY(check_device(ordinal));
-    *value = attribute_of(visible[ordinal], attribute);
+    *value = attribute == MPS_ENABLED ? under_mps() : attribute_of(visible[ordinal], attribute);
     return SUCCESS;
 }
 

@@ -1,0 +1,54 @@
+"""Eight small trainings on one real GPU, from the first start to the last exit."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from rig import lab_with, report
+
+HERE = Path(__file__).resolve().parent
+IMPORT = f"sys.path.append({str(HERE)!r}); import training\n"
+SWEEP = """
+start = time.monotonic()
+with gpusession.Executor(mem=0.1, mps={}) as pool:
+    assert all(pool.map(training.train, [training.STEPS] * 8))
+time.monotonic() - start
+"""
+
+
+def by_hand(lab, at_once):
+    start = time.monotonic()
+    with ThreadPoolExecutor(at_once) as threads:
+        for done in threads.map(lab.run, [HERE / "training.py"] * 8):
+            assert done.returncode == 0, done.stderr
+    return time.monotonic() - start
+
+
+def step_cost(lab):
+    """In one process, taking turns: two processes differ by more than is to be measured."""
+    job = lab.process()
+    job(IMPORT + "acquire(0.5); training.train(300); current().release()")
+    off = "gpusession._host.keeper.keep(None); gpusession._session.CAPS.enforce(None)\n"
+    plain, leased = [], []
+    for _ in range(8):
+        plain.append(sum(job(off + "training.train(1200)")[1:]))
+        leased.append(sum(job("with acquire(0.5): times = training.train(1200)\ntimes")[1:]))
+    job.kill()
+    return statistics.median(plain) / 1100, statistics.median(leased) / 1100
+
+
+if __name__ == "__main__":
+    with lab_with(None) as lab:
+        gpu = lab.status()["gpus"][0]
+        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
+        report("GPU", gpu["name"])
+        plain, leased = step_cost(lab)
+        report("training step, without and with a session", f"{plain:.4f} and {leased:.4f} ms")
+        in_turn, together = by_hand(lab, at_once=1), by_hand(lab, at_once=8)
+        report("one after another", f"{in_turn:.1f} s")
+        report("all at once, by hand", f"{together:.1f} s: {in_turn / together:.2f}x")
+        for mps in (False, True):
+            seconds = lab.process()(IMPORT + SWEEP.format(mps))
+            ratios = f"{in_turn / seconds:.2f}x, and {together / seconds:.2f}x by hand"
+            report(f"Executor(mem=0.1, mps={mps})", f"{seconds:.1f} s: {ratios}")
