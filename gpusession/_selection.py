@@ -7,7 +7,8 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ._adapters.caps import Caps
 from ._core import placement, reasons, visibility
@@ -27,8 +28,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _FINAL = ("prohibited", "too_small", "share_too_small")
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     #: In order of preference.
     cards: Sequence[Card]
     passed_over: Sequence[Reason] = ()
@@ -95,9 +95,14 @@ def select(machine: Machine, request: Request, caps: Caps) -> tuple[Request, Sel
             "Each rank is claiming a GPU for itself, as cuda:0. They may share a card or wait for "
             f"each other: start the job with `gpusession run --count {rank.peers} -- torchrun ...`."
         )
+    if parent and request.count > len(parent.parts):
+        raise NoGpuError(
+            f"This process asks for {request}, under a lease of only {len(parent.parts)}.",
+            fix="Give that lease more, as with `gpusession run --count`.",
+        )
     selection = _allowed(machine, request, caps)
     inside = [card for card in selection.cards if parent and card.uuid in parent.parts]
-    return request, replace(selection, cards=inside, parent=parent) if inside else selection
+    return request, selection._replace(cards=inside, parent=parent) if inside else selection
 
 
 def _visible_now(machine: Machine) -> Sequence[Card]:
@@ -110,12 +115,25 @@ def _for_rank(
     machine: Machine, request: Request, rank: torchrun.Rank, parent: Lease, job: Sequence[Card]
 ) -> tuple[Request, Selection]:
     own, sharers = job[rank.place(len(job))], rank.sharers(len(parent.parts))
-    guard_same_gpus(machine, replace(request, devices=None), job)
+    guard_same_gpus(machine, request._replace(devices=None), job)
     size = request.size
     if size.whole and sharers > 1:  # All of it would leave the others waiting for ever.
         size = Size(nbytes=parent.parts[own.uuid].budget // sharers)
+    elif sharers > 1 and not _fit_together(size, sharers, parent, own):
+        raise NoGpuError(
+            f"{sharers} ranks share GPU {own.index}, and the job's lease cannot give each {size}.",
+            fix="Leave `mem` out in the ranks to divide the lease, or give the job more.",
+        )
     bound = not machine.simulated and driver.started()
-    return replace(request, size=size, count=1), Selection([own], (), bound, parent, job)
+    return request._replace(size=size, count=1), Selection([own], (), bound, parent, job)
+
+
+def _fit_together(size: Size, sharers: int, parent: Lease, card: Card) -> bool:
+    budget = parent.parts[card.uuid].budget
+    if size.share is None:
+        return (size.nbytes or 0) * sharers <= budget
+    whole = 1 if parent.size.whole else parent.size.share or budget / (card.memory or budget)
+    return size.share * sharers <= whole + 1e-6
 
 
 def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
@@ -223,7 +241,9 @@ class Check:
         """The parent is most likely waiting for us. But what looks like its use may be a sibling's
         that has just died, so this has to last."""
         now = time.monotonic()
-        blocked = verdict.hopeless and not any(r.tenants for r in verdict.rooms.values())
+        blocked = verdict.hopeless and all(
+            t.lease.id == self._want.replaces for r in verdict.rooms.values() for t in r.tenants
+        )
         self._hopeless_since = (self._hopeless_since or now) if blocked else None
         return self._hopeless_since is not None and now - self._hopeless_since > 1
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
@@ -113,7 +113,7 @@ def acquire(
 
 def open_session(request: Request) -> Session:
     with _alone(request.timeout) as left:
-        request = replace(request, timeout=left)
+        request = request._replace(timeout=left)
         session = _process.session
         if session is None:
             session = _begin(request)
@@ -158,7 +158,7 @@ def _begin(request: Request) -> Session:
             leftovers = Tenure(machine, CAPS, holder)
             leftovers.go_idle(dict.fromkeys(uuids, Part(0)), parent)
         if leftovers:
-            request = replace(request, size=leftovers.at_least(request.size))
+            request = request._replace(size=leftovers.at_least(request.size))
         want = Want(
             request.size,
             request.count,
@@ -268,6 +268,8 @@ class Session:
         amounts = self._tenure.use().values()
         if None in amounts:
             note = "NVML cannot attribute memory to processes here (a container, WSL or Windows)"
+            if not all(map(self._tenure.machine.gpus.read, self._tenure.cards)):
+                note = "the GPU has stopped answering"
             return Usage(None, self._tenure.peak, self.memory, note)
         return Usage(max(filter(None, amounts), default=0), self._tenure.peak, self.memory)
 
@@ -277,7 +279,7 @@ class Session:
         with _alone(parse_timeout(timeout)) as left:
             if self is not _process.session:
                 raise InvalidRequestError("This session has ended.", fix="Call acquire() again.")
-            self._change(replace(self._request, size=size, timeout=left))
+            self._change(self._request._replace(size=size, timeout=left))
 
     def release(self) -> None:
         """End the lease, however many blocks are open. It does nothing in a forked child."""
@@ -359,7 +361,10 @@ class Session:
         if self.simulated:
             environment.change(_ON_THE_CPU)
             return
-        totals = {reading.card.uuid: reading.capacity for reading in tenure.readings}
+        # A rank keeps the job's caps on the other ranks' GPUs, in case it strays onto one.
+        job = Plan.inherited()
+        totals = dict(zip(job.uuids, job.totals, strict=True)) if job else {}
+        totals |= {reading.card.uuid: reading.capacity for reading in tenure.readings}
         if self._request.mps:
             environment.change(_mps().join({gpu.uuid: gpu.memory for gpu in self.gpus}))
         plan = Plan(
@@ -367,13 +372,12 @@ class Session:
                 self._visible, tenure.machine.cards, by_uuid=environment.finds_mps()
             ),
             uuids=[gpu.uuid for gpu in self.gpus],
-            limits=[
-                g.memory - allowance(g.memory) if g.uuid in totals else None for g in self.gpus
-            ],
+            limits=[gpu.memory - allowance(gpu.memory) for gpu in self.gpus],
             totals=[totals.get(gpu.uuid, max(totals.values())) for gpu in self.gpus],
             split=dict(self._request.backends),
-            sole=self._request.size.whole and tenure.lease.parent is None,
+            sole=self._request.size.whole and (not tenure.lease.parent or bool(job and job.sole)),
             preallocate=not self._request.growth,
+            own=self._place if self._selection.job else None,
             hard=self._request.mps,
         )
         CAPS.publish(plan)
@@ -393,8 +397,7 @@ class Session:
             _selection.guard_same_gpus(self._tenure.machine, request, self._visible)
         old = self._request
         self._change(
-            replace(
-                old,
+            old._replace(
                 size=old.size if request.size == Size() else request.size,
                 growth=old.growth and request.growth,
                 mps=old.mps or request.mps,
@@ -406,11 +409,11 @@ class Session:
 
     def _change(self, request: Request) -> None:
         old, tenure = self._request, self._tenure
-        if tenure is None or replace(request, timeout=old.timeout) == old:
+        if tenure is None or request._replace(timeout=old.timeout) == old:
             return
         if request.mps and not self.simulated and (request.size, True) != (old.size, old.mps):
             _mps().check_possible(tenure.cards, tenure.machine.gpus.driver_version())
-        request = replace(request, size=tenure.at_least(request.size))
+        request = request._replace(size=tenure.at_least(request.size))
         if request.size != old.size:
             lease, selection = tenure.lease, Selection(tenure.cards)
             uuids = tuple(lease.parts)
@@ -422,7 +425,7 @@ class Session:
             self._request = request
             self._configure()
         except IncompatibleError:  # MPS was asked for just now, and cannot be had.
-            self._request = replace(request, mps=old.mps)
+            self._request = request._replace(mps=old.mps)
             environment.revert(before)
             self._configure()
             raise

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ._adapters.caps import Caps
 from ._core import accounting
@@ -65,7 +64,7 @@ class Tenure:
                 since = max(now, within.since + 0.001) if within else now
                 lease = Lease(fresh_id(), self._holder, parts, want.size, since, now, want.parent)
                 self.entry = Entry(self.machine.ledger.location, lease)
-            self.entry.write(folder, replace(self.lease, parts=parts, size=want.size, granted=now))
+            self.entry.write(folder, self.lease._replace(parts=parts, size=want.size, granted=now))
             self.readings = [verdict.rooms[uuid].reading for uuid in parts]
             self._granted = verdict.grant
 
@@ -117,7 +116,7 @@ class Tenure:
     def go_idle(self, parts: Mapping[str, Part], parent: str | None, granted: float = 0) -> None:
         """Note what this process holds, so that it never waits for its own context."""
         held = self._held(list(parts))
-        parts = {uuid: replace(p, budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
+        parts = {uuid: p._replace(budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
         lease = Lease(fresh_id(), self._holder, parts, Size(), time.time(), granted, parent, True)
         self.entry = Entry(self.machine.ledger.location, lease)
         with suppress(GpuSessionError):  # The keeper tries again.
@@ -129,10 +128,10 @@ class Tenure:
 
     def hand_to(self, pid: int) -> None:
         """Name the process that was given our descriptors, and may outlive us, as the holder."""
-        entry, self._holder = self.entry, replace(self._holder, pid=pid)
+        entry, self._holder = self.entry, self._holder._replace(pid=pid)
         assert entry is not None
         self.machine.ledger.locked(
-            lambda folder: entry.write(folder, replace(entry.value, holder=self._holder)),
+            lambda folder: entry.write(folder, entry.value._replace(holder=self._holder)),
             deadline=time.monotonic(),
         )
 
@@ -199,8 +198,8 @@ class Tenure:
 
         def record(folder: Folder) -> None:
             # Read under the lock: a resize may just have changed it.
-            parts = {uuid: replace(p, held=held[uuid]) for uuid, p in entry.value.parts.items()}
-            entry.write(folder, replace(entry.value, parts=parts))
+            parts = {uuid: p._replace(held=held[uuid]) for uuid, p in entry.value.parts.items()}
+            entry.write(folder, entry.value._replace(parts=parts))
 
         if any(abs(held[uuid] - entry.value.parts[uuid].held) > 64 * MiB for uuid in held):
             self.machine.ledger.locked(record, deadline=time.monotonic())

@@ -116,6 +116,8 @@ def test_ranks_that_share_a_gpu_divide_it(build):
     ] * 3
     with pytest.raises(AcquireTimeoutError):
         ranks[0]("dev.resize('5GiB')")
+    with pytest.raises(NoGpuError, match="3 ranks share"):
+        child_of(lab, job, LOCAL_RANK="1", LOCAL_WORLD_SIZE="3")("acquire('12GiB')")
 
 
 def test_ranks_without_a_job_are_told_how_to_start_one(build):

@@ -1,7 +1,6 @@
 """The pure core, driven through random histories. The checks use the model's own books."""
 
 import itertools
-from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -91,7 +90,7 @@ class Server(RuleBasedStateMachine):
         }
         self.leases[id] = Lease(id, waiter.holder, parts, want.size, old.since if old else now, now)
         for later in queue.sent_back(list(self.waiters.values()), waiter):
-            self.waiters[later.id] = replace(later, turn=now)
+            self.waiters[later.id] = later._replace(turn=now)
 
         assert len(parts) == want.count
         assert set(parts) <= set(want.gpus)
@@ -161,7 +160,7 @@ class Server(RuleBasedStateMachine):
     @rule(which=PICK)
     def stop_or_resume(self, which):
         waiter = pick(self.waiters.values(), which)
-        self.waiters[waiter.id] = replace(waiter, stopped=not waiter.stopped)
+        self.waiters[waiter.id] = waiter._replace(stopped=not waiter.stopped)
 
     @rule(uuid=GPUS, gibibytes=st.sampled_from([0, 1, 6]))
     def outsider_comes_or_goes(self, uuid, gibibytes):
@@ -187,7 +186,7 @@ class Server(RuleBasedStateMachine):
         """Promise 6: everyone is served although small jobs keep coming, from every user."""
         self.dying.clear()
         self.outsiders = dict.fromkeys(CAPACITY, 0)
-        self.waiters = {id: replace(w, stopped=False) for id, w in self.waiters.items()}
+        self.waiters = {id: w._replace(stopped=False) for id, w in self.waiters.items()}
         present = set(self.waiters)
         for _ in range(60 * (len(present) + 1)):
             if not present & set(self.waiters):

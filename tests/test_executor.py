@@ -192,3 +192,24 @@ def test_bad_arguments_fail_at_construction():
         pass
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(int)
+
+
+def test_a_tasks_own_tasks_share_its_lease(build):
+    assert build(1).process()(
+        START
+        + """
+def outer(_):
+    with Executor(0.25) as pool:
+        return sum(pool.map(abs, [-1, -2, -3]))
+list(Executor(0.5).map(outer, range(2)))
+"""
+    ) == [6, 6]
+
+
+def test_workers_do_not_import_from_the_current_folder(build):
+    lab = build(1)
+    (lab.folder / "select.py").write_text("raise SystemExit")
+    assert (
+        lab.process()(START + f"os.chdir({str(lab.folder)!r}); Executor().submit(int).result()")
+        == 0
+    )

@@ -180,3 +180,41 @@ def test_a_script_that_acquires_under_run_takes_a_part_of_the_lease(build):
     helpers = psutil.Process(job.pid).children()
     job.start("os._exit(0)").process.wait()
     assert not any(helper.is_running() for helper in helpers)
+
+
+def test_a_script_that_starts_cuda_before_it_acquires_does_not_wait_for_itself(build):
+    job = build(1).process(prefix=(*RUN, "--mem", "8G", "--"))
+    assert job("cuda.context(); cuda.alloc(5 * GiB); acquire('8G', timeout=5).memory") == 8 * GiB
+
+
+def test_a_scripts_own_redirections_do_not_close_the_lease(build):
+    lab = build(1)
+    script = "exec 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-; echo ready >&2; sleep 60"
+    job = lab.process(prefix=(*RUN, "sh", "-c", script))
+    eventually(lambda: "ready" in job.said)
+    job.kill()
+    assert len(lab.leases()) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "warned"),
+    [
+        (["env", "PYTHONPATH=.", "true"], True),
+        ([sys.executable, "-uI", "-c", ""], True),
+        ([sys.executable, "-c", "", "-I"], False),
+    ],
+)
+def test_a_command_that_drops_the_caps_is_told(build, words, warned):
+    assert ("will not be capped" in build(1).command("run", "--", *words).stderr) == warned
+
+
+def test_the_c_locale_is_left_as_it_was(build):
+    lab = build(1)
+    lab.env = {name: value for name, value in lab.env.items() if not name.startswith("LC_")}
+    assert lab.command("run", "sh", "-c", "echo $LC_CTYPE", LANG="C").stdout == "\n"
+
+
+@needs_host_pids
+def test_the_advice_is_never_more_than_the_card(build):
+    work = "from standin.cuda import *; import time; context(); alloc(21 << 30); time.sleep(0.5)"
+    assert "leave out --mem" in build(1).command("run", *python(work)).stderr

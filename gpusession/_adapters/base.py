@@ -13,7 +13,7 @@ from .._host import console
 class Cap(NamedTuple):
     """One framework's limits, by CUDA's device number."""
 
-    #: None for a GPU that is visible but another process's to use.
+    #: None for a GPU that is visible but outside the lease.
     limits: tuple[int | None, ...]
     #: The memory that CUDA reports for each GPU, which frameworks take their fractions of.
     totals: tuple[int, ...]
@@ -22,6 +22,8 @@ class Cap(NamedTuple):
     sole: bool = False
     #: Whether the driver enforces the budget, whatever the framework does.
     hard: bool = False
+    #: For a rank, the one GPU that it may preallocate on.
+    own: int | None = None
 
     def each(self) -> list[tuple[int, int]]:
         return [(n, limit) for n, limit in enumerate(self.limits) if limit is not None]
@@ -56,6 +58,8 @@ class Adapter:
     title: str
     #: The module after whose import `attach` is called.
     trigger: str
+    #: Whether it can take its budget at once on one GPU and not on the others.
+    preallocates_by_gpu = False
 
     def __init__(self, ask: Callable[[Adapter], Cap | None]) -> None:
         self._ask = ask

@@ -33,6 +33,8 @@ class Plan(NamedTuple):
     preallocate: bool = False
     #: Whether the driver holds the whole process to the budget.
     hard: bool = False
+    #: For a rank, its own GPU. It must not preallocate on the others.
+    own: int | None = None
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -144,6 +146,8 @@ class Caps:
         if plan is None:
             return None
         cap = _share(plan, adapter, self._check_pin(plan))
+        if cap.own is not None and not adapter.preallocates_by_gpu:
+            cap = cap._replace(preallocate=False)
         if cap.preallocate and adapter.name not in plan.split:
             # Without a split the whole budget is the first framework's to take.
             others = [a for a in self.running() if a is not adapter]
@@ -198,6 +202,7 @@ def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
         plan.preallocate,
         plan.sole and part == 1,
         plan.hard,
+        places.index(plan.own) if plan.own is not None and plan.own in places else None,
     )
 
 

@@ -17,6 +17,7 @@ class CuPy(Adapter):
     name = "cupy"
     title = "CuPy"
     trigger = "cupy"
+    preallocates_by_gpu = True
 
     def __init__(self, ask: Callable[[Adapter], Cap | None]) -> None:
         super().__init__(ask)
@@ -118,7 +119,7 @@ class CuPy(Adapter):
                 pool.set_limit(size=limit)
                 if pool.total_bytes() > limit:
                     pool.free_all_blocks()
-                elif cap.preallocate:
+                elif cap.preallocate and cap.own in (None, ordinal):
                     pool.malloc(warm_block(limit, pool.total_bytes()))
 
 

@@ -19,6 +19,7 @@ class Torch(Adapter):
     name = "torch"
     title = "PyTorch"
     trigger = "torch"
+    preallocates_by_gpu = True
 
     def __init__(self, ask: Callable[[Adapter], Cap | None]) -> None:
         super().__init__(ask)
@@ -101,7 +102,7 @@ class Torch(Adapter):
         # have one on every GPU, and with the GPUs to itself the job has no neighbour to protect.
         spared = cap.sole and len(cap.each()) > 1
         for ordinal, limit in cap.each() if self._set_fraction else ():
-            if spared and ordinal not in self._in_force:
+            if spared and ordinal not in self._in_force and ordinal != cap.own:
                 continue
             try:
                 self._notice_users_fraction(ordinal)
@@ -115,7 +116,7 @@ class Torch(Adapter):
                     self.warn(
                         f"PyTorch already holds more than its cap of {limit / 2**30:.1f} GiB."
                     )
-            elif cap.preallocate:
+            elif cap.preallocate and cap.own in (None, ordinal):
                 allowed = int(self._in_force[ordinal] * cap.totals[ordinal])
                 size = warm_block(allowed, self.held(ordinal))
                 self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")

@@ -6,6 +6,7 @@ import argparse
 import errno
 import math
 import os
+import re
 import shutil
 import time
 import warnings
@@ -41,11 +42,14 @@ def execute(options: argparse.Namespace) -> int:
         raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
     if shutil.which(words[0]) is None:  # Known before a wait of hours, not after it.
         there = os.sep in words[0] and os.path.exists(words[0])
-        hint = " Did you mean to put `python` before it?" if words[0].endswith(".py") else ""
-        console.say(f"{words[0]}: {'not executable' if there else 'command not found'}.{hint}")
+        console.say(
+            f"{words[0]}: {'not executable' if there else 'command not found'}.{_hint(words[0])}"
+        )
         return _CANNOT_RUN if there else _NOT_FOUND
 
     warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
+    if loses := _hides_our_path(words):
+        console.say(f"`{loses}` drops PYTHONPATH, so PyTorch and TensorFlow will not be capped.")
     session = acquire(
         options.mem,
         count=options.count,
@@ -76,6 +80,30 @@ def execute(options: argparse.Namespace) -> int:
     return code if code >= 0 else die_of(-code)
 
 
+def _hint(program: str) -> str:
+    if re.match(r"\w+=", program):
+        return " Put settings before `gpusession`."
+    if " " in program:
+        return " Leave out the quotes around the command."
+    return " Did you mean to put `python` before it?" if program.endswith(".py") else ""
+
+
+def _hides_our_path(words: list[str]) -> str | None:
+    """The words, if any, by which this command escapes the caps that travel on PYTHONPATH."""
+    program = ""
+    for word in words:
+        if program == "env" and re.fullmatch(r"-i|-|--ignore-environment|PYTHONPATH(=.*)?", word):
+            return f"env {word}"
+        if program.startswith("python"):
+            if re.match(r"-[bBdOqsuv]*[IES]", word):
+                return f"{program} {word}"
+            if not re.fullmatch(r"-[bBdOqsuv]+", word):
+                return None
+        elif not re.match(r"-|\w+=", word):
+            program = os.path.basename(word)
+    return None
+
+
 def _label(words: list[str]) -> str:
     """The program and its script. Other arguments may be secrets, and everyone sees a label."""
     scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))]
@@ -98,19 +126,25 @@ def _watch(command: Command, session: Session, *, strict: bool) -> int:
 
 def _summary(session: Session, *, failed: bool) -> str:
     usage, budget = session.usage(), session.memory or 0
-    where = f"of {show(budget)} on GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
+    gpus = f"GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
     if usage.peak is None:
-        return f"peak memory unknown {where}: {usage.note or 'NVML did not attribute it'}"
+        return f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
     if usage.peak == 0:
-        return f"no memory was seen in use {where}"
+        return f"no use of {gpus} was seen"
+    assert session._tenure is not None
+    most = min(reading.capacity for reading in session._tenure.readings)
+    peak = f"peak {show(usage.peak)} of {show(budget)} on {gpus}"
     if failed and budget - allowance(budget) < usage.peak <= budget:
-        more = _flag(1.5 * max(budget, usage.peak))
-        return f"peak {show(usage.peak)} {where}, at the cap; if it ran out of memory, try {more}"
+        if budget > most - 2 * GiB:
+            return f"{peak}, which is all that the card has"
+        return f"{peak}, at the cap; if it ran out of memory, {_advice(1.5 * budget, most)}"
     # The cap leaves out more than a bare context, and the next run will not be quite the same.
-    return (
-        f"peak {show(usage.peak)} {where}; next time ask for {_flag(1.1 * usage.peak + 512 * MiB)}"
-    )
+    over = ", over the budget" if usage.peak > budget else ""
+    return f"{peak}{over}; next time {_advice(1.1 * usage.peak + 512 * MiB, most)}"
 
 
-def _flag(nbytes: float) -> str:
-    return f"--mem {math.ceil(2 * nbytes / GiB) / 2:g}G"
+def _advice(nbytes: float, most: int) -> str:
+    gibibytes = math.ceil(2 * nbytes / GiB) / 2
+    if gibibytes * GiB > most - GiB:
+        return "leave out --mem, for a whole GPU"
+    return f"ask for --mem {gibibytes:g}G"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from .model import Lease, Part, Reading, Snapshot
 from .sizes import GiB, MiB
@@ -25,8 +26,7 @@ LEAVING = 15.0
 TRUSTED = 300.0
 
 
-@dataclass(frozen=True)
-class Tenant:
+class Tenant(NamedTuple):
     """A lease, with its sub-leases, as it weighs on one card."""
 
     lease: Lease
@@ -85,15 +85,14 @@ class Room:
 def unattributed(snapshot: Snapshot) -> Snapshot:
     """The snapshot as it looks from inside a container."""
     readings = (
-        replace(
-            r,
+        r._replace(
             processes=(),
             itemised=False,
             screen=r.screen or any(p.kind == "display" for p in r.processes),
         )
         for r in snapshot.readings
     )
-    return replace(snapshot, readings=tuple(readings))
+    return snapshot._replace(readings=tuple(readings))
 
 
 def rooms(snapshot: Snapshot, within: str | None = None) -> dict[str, Room]:

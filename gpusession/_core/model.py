@@ -1,21 +1,22 @@
-"""The facts that decisions are made from. Unknown is always None, never zero."""
+"""The facts that decisions are made from. Unknown is always None, never zero.
+
+They are named tuples because each frozen dataclass would add a millisecond to every start.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .sizes import Size
 
 Mode = Literal["shared", "exclusive", "prohibited"]
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(NamedTuple):
     """Something that can be claimed: a GPU, or a MIG slice of one."""
 
-    index: int
+    index: int  # type: ignore[assignment]
     uuid: str
     name: str
     bus: str | None = None
@@ -27,8 +28,7 @@ class Card:
     fault: str | None = None
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(NamedTuple):
     pid: int
     memory: int | None
     #: A service, such as the MPS server, holds memory but does no work of its own.
@@ -37,8 +37,7 @@ class Process:
     lease: str | None = None
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """A card at one instant."""
 
     card: Card
@@ -60,8 +59,7 @@ class Reading:
         return self.total - self.reserved
 
 
-@dataclass(frozen=True)
-class Holder:
+class Holder(NamedTuple):
     pid: int
     user: str
     uid: int
@@ -70,8 +68,7 @@ class Holder:
     label: str | None = None
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """What a lease has on one card."""
 
     budget: int
@@ -83,13 +80,12 @@ class Part:
     measured: float = 0.0
 
 
-@dataclass(frozen=True)
-class Lease:
+class Lease(NamedTuple):
     id: str
     #: None if the entry cannot be read. It then claims its cards whole.
     holder: Holder | None
     parts: Mapping[str, Part]
-    size: Size = field(default_factory=Size)
+    size: Size = Size()
     since: float = 0.0
     #: When `parts` were last admitted.
     granted: float = 0.0
@@ -101,12 +97,11 @@ class Lease:
     ended: float | None = None
 
 
-@dataclass(frozen=True)
-class Want:
+class Want(NamedTuple):
     """A request, in terms that any process can decide."""
 
     size: Size
-    count: int
+    count: int  # type: ignore[assignment]
     #: The UUIDs that would do.
     gpus: tuple[str, ...]
     #: "spread", "pack", or "order" for the order of `gpus`.
@@ -121,8 +116,7 @@ class Want:
     mps: bool = False
 
 
-@dataclass(frozen=True)
-class Waiter:
+class Waiter(NamedTuple):
     id: str
     holder: Holder
     want: Want
@@ -132,8 +126,7 @@ class Waiter:
     stopped: bool = False
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     readings: tuple[Reading, ...]
     leases: tuple[Lease, ...] = ()
     waiters: tuple[Waiter, ...] = ()
@@ -142,11 +135,10 @@ class Snapshot:
     now: float = 0.0
 
 
-@dataclass(frozen=True)
-class Reason:
+class Reason(NamedTuple):
     """Why one GPU was passed over."""
 
-    index: int
+    index: int  # type: ignore[assignment]
     uuid: str
     cause: str
     detail: str

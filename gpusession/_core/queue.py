@@ -8,23 +8,23 @@ only by its user's earlier ones, it is sent back only so often.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice, product
+from typing import NamedTuple
 
 from .accounting import Room, Tenant, rooms, unattributed
 from .model import Lease, Part, Snapshot, Waiter, Want
 from .placement import Distance, Fit, choose, fit, shrinks
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What a waiter gets now, given those before it."""
 
     #: The rooms as it finds them, and how it fits each.
     rooms: Mapping[str, Room]
     fits: Mapping[str, Fit]
     #: The budget on each GPU. Empty if it must wait.
-    grant: Mapping[str, int] = field(default_factory=dict)
+    grant: Mapping[str, int] = {}
     #: Whether it would not fit even with every lease gone.
     hopeless: bool = False
 

@@ -9,8 +9,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .model import Holder, Lease, Part, Waiter, Want
 from .request import LONGEST_LABEL
@@ -25,8 +24,7 @@ _MOST_KEYS = 16  # File names end at 255 bytes, and whole paths on Windows at 26
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Name:
+class Name(NamedTuple):
     kind: str
     id: str
     keys: str
@@ -60,11 +58,11 @@ def inert(text: str) -> str:
 
 def encode(entry: Lease | Waiter) -> bytes:
     assert entry.holder is not None
-    record: dict[str, object] = {"version": VERSION, **vars(entry.holder)}
+    record: dict[str, object] = {"version": VERSION, **entry.holder._asdict()}
     if isinstance(entry, Lease):
         size = entry.size
         record |= {
-            "gpus": {uuid: vars(part) for uuid, part in entry.parts.items()},
+            "gpus": {uuid: part._asdict() for uuid, part in entry.parts.items()},
             "since": entry.since,
             "granted": entry.granted,
             "parent": entry.parent,
@@ -72,7 +70,7 @@ def encode(entry: Lease | Waiter) -> bytes:
         }
     else:
         size = entry.want.size
-        record |= {name: value for name, value in vars(entry.want).items() if name != "size"}
+        record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
         record["arrival"] = entry.arrival
     return json.dumps(record | {"share": size.share, "bytes": size.nbytes}).encode()
 

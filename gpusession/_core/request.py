@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import InvalidRequestError
 from .sizes import Size, parse_mem
@@ -16,10 +16,9 @@ LONGEST_LABEL = 200
 _BACKEND_ALIASES = {"pytorch": "torch", "tf": "tensorflow"}
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     size: Size
-    count: int
+    count: int  # type: ignore[assignment]
     growth: bool
     timeout: float | None
     devices: tuple[int | str, ...] | None

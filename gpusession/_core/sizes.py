@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import InvalidRequestError
 
@@ -25,8 +25,7 @@ _WRITTEN = r"(?a)([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(%|[a-z]*)"
 _FORMS = "Give a share such as 0.3 or '30%', a size such as '8GiB', or None for a whole GPU."
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
     """A share of a card, a number of bytes, or with neither the whole card."""
 
     share: float | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import signal
 import subprocess
@@ -17,8 +18,8 @@ class Command:
     """It shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers just work."""
 
     def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
-        for fd in keep_open:
-            os.set_inheritable(fd, True)
+        # Out of the way of a script's own `exec 6>log`.
+        copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
         self._received: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._canary: subprocess.Popen[bytes] | None = None
@@ -28,7 +29,11 @@ class Command:
                 signal.getsignal(number) != signal.SIG_IGN
             ):  # As under nohup. The command inherits it.
                 signal.signal(number, self._on_signal)
-        self._process = _start(words)
+        try:
+            self._process = _start(words)
+        finally:
+            for fd in copies:
+                os.close(fd)
         self.pid = self._process.pid
         self._relay()  # Whatever came before there was a command to receive it.
         self._canary = _canary()
@@ -115,6 +120,7 @@ class Command:
 
 
 def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
+    _undo_locale_coercion()
     # Descriptors stay open, for the lease and for what the shell has opened, as in `<(...)`.
     try:
         return subprocess.Popen(words, close_fds=False)
@@ -125,6 +131,15 @@ def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
 
     script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
     return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False)
+
+
+def _undo_locale_coercion() -> None:
+    """Under the C locale Python sets LC_CTYPE for itself. The command must not inherit that."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
+        os.environb.pop(b"LC_CTYPE", None)
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
 
 
 def _canary() -> subprocess.Popen[bytes] | None:

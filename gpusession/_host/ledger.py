@@ -8,7 +8,6 @@ import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import TypeVar
 
 from .._core import queue, records
@@ -102,7 +101,7 @@ class Ledger:
                 with suppress(OSError):
                     folder.rename(file, note)
                     folder.stamp(note)
-                    contents.gone.append(replace(lease, ended=time.time()))
+                    contents.gone.append(lease._replace(ended=time.time()))
             else:
                 folder.remove(file)
                 folder.remove(f"{lease.id}.json")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import InvalidRequestError
 from . import console
@@ -15,8 +15,7 @@ _PREPARED = "/run/gpusession"
 _DEFAULT = "/tmp/gpusession"  # Not TMPDIR, which differs from user to user and from job to job.
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(NamedTuple):
     #: The last part of the path is never followed if it is a link.
     path: str
     #: The ledger that this one is kept inside.

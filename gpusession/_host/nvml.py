@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import pynvml
@@ -95,7 +94,7 @@ class Nvml:
         active = _optional(pynvml.nvmlDeviceGetDisplayActive, handle)
         # WSL can say neither who uses the card nor that Windows draws its desktop on it.
         screen = not itemised and not card.parent if active is None else bool(active)
-        return replace(reading, itemised=False, screen=screen)
+        return reading._replace(itemised=False, screen=screen)
 
     def distance(self, a: str, b: str) -> int:
         pair = min(a, b), max(a, b)
@@ -145,9 +144,9 @@ class Nvml:
             # Compute instances of one GPU instance share its memory: offering each would hand the
             # same bytes out twice.
             instance = _optional(pynvml.nvmlDeviceGetGpuInstanceId, part)
-            card = replace(gpu, uuid=uuid, name=name, parent=gpu.uuid)
+            card = gpu._replace(uuid=uuid, name=name, parent=gpu.uuid)
             slices.setdefault(uuid if instance is None else instance, card)
-        return list(slices.values()) or [replace(gpu, fault="it is in MIG mode and has no slices")]
+        return list(slices.values()) or [gpu._replace(fault="it is in MIG mode and has no slices")]
 
 
 def _unavailable(error: Any) -> Unavailable:

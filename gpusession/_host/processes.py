@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .._core.accounting import STRAY
 from .._core.model import Holder, Lease, Process, Reading
@@ -47,9 +46,11 @@ def attribute(reading: Reading, leases: Sequence[Lease]) -> Reading:
     if not reading.processes or not on_host():
         return reading
     here = [lease for lease in leases if reading.card.uuid in lease.parts]
-    here.sort(key=lambda lease: (not lease.idle, lease.since))
+    # Of one process's entries the innermost wins: under `run` it also holds their parent.
+    parents = {lease.parent for lease in here}
+    here.sort(key=lambda lease: (lease.id not in parents, not lease.idle, lease.since))
     holders = {lease.holder.pid: lease for lease in here if lease.holder and lease.holder.on_host}
-    return replace(reading, processes=tuple(_assign(p, holders) for p in reading.processes))
+    return reading._replace(processes=tuple(_assign(p, holders) for p in reading.processes))
 
 
 def system_memory() -> tuple[int, int]:
@@ -68,7 +69,7 @@ def _assign(process: Process, holders: dict[int, Lease]) -> Process:
             return Process(process.pid, process.memory, process.kind, lease.id)
         name, pid = _name_and_parent(pid)
         if depth == 0 and name.startswith("nvidia-cuda-mps"):
-            return replace(process, kind="service")
+            return process._replace(kind="service")
         if pid == 0 or not holders:
             break
     return process

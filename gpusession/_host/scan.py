@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from .._core import records
 from .._core.accounting import CLEAR_UP
@@ -103,7 +103,7 @@ def _read_entry(
     elif (
         name.kind == "gone" and isinstance(entry, Lease) and abs(time.time() - modified) < CLEAR_UP
     ):
-        contents.gone.append(replace(entry, ended=modified))
+        contents.gone.append(entry._replace(ended=modified))
     elif name.kind == "wait" and alive:
         if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
             turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)

@@ -49,6 +49,9 @@ class Background:
         with suppress(ValueError):
             _wanted.remove(self)
 
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def _resume(self) -> None:
         with self._state:
             self._go = True

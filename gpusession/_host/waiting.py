@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from .._core import queue, reasons
@@ -120,11 +119,11 @@ class Claim:
         me = self._me
         if not me.arrival:
             arrival = _latest(snapshot)
-            me = replace(me, arrival=arrival, turn=arrival)
+            me = me._replace(arrival=arrival, turn=arrival)
         turn = next((w.turn for w in snapshot.waiters if w.id == me.id), me.turn)
-        self._me = replace(me, turn=turn)
+        self._me = me._replace(turn=turn)
         others = (w for w in snapshot.waiters if w.id != me.id)
-        snapshot = replace(snapshot, waiters=(*others, self._me))
+        snapshot = snapshot._replace(waiters=(*others, self._me))
         verdicts = queue.decide(snapshot, self._machine.gpus.distance)
         return _View(snapshot, contents.files, verdicts, verdicts[me.id])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import InvalidRequestError
 
@@ -11,8 +11,7 @@ from ..errors import InvalidRequestError
 OWNER = "GPUSESSION_RANK"
 
 
-@dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
     local: int
     #: How many ranks there are on this machine.
     peers: int
@@ -28,7 +27,7 @@ class Rank:
 def new_rank() -> Rank | None:
     """This process's rank, if a launcher has made it one since the last session above it."""
     written = os.environ.get("LOCAL_RANK", "")
-    if written in ("", "-1", os.environ.get(OWNER)):
+    if written in ("", "-1") or _identity() == os.environ.get(OWNER):
         return None
     peers = os.environ.get("LOCAL_WORLD_SIZE") or "1"
     if not (written.isdecimal() and peers.isdecimal()):
@@ -40,4 +39,10 @@ def new_rank() -> Rank | None:
 
 
 def mark() -> dict[str, str | None]:
-    return {OWNER: os.environ.get("LOCAL_RANK")}
+    return {OWNER: _identity() if "LOCAL_RANK" in os.environ else None}
+
+
+def _identity() -> str:
+    """More than the number: LOCAL_RANK=0 may have been set before the launcher set it again."""
+    names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"
+    return "/".join(os.environ.get(name, "") for name in names)

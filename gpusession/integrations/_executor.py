@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -25,6 +25,7 @@ from .._host.notice import Notice
 from .._host.threads import Background
 from .._selection import check_installed
 from ..errors import GpuSessionError
+from . import _worker
 from ._worker import Worker, pack
 
 P = ParamSpec("P")
@@ -42,6 +43,7 @@ _busy: set[Executor] = set()
 class _Task:
     future: Future[Any]
     call: tuple[Callable[..., Any], Any, Any]
+    #: Once it has answered, when its process must be gone.
     answered: float | None = None
 
 
@@ -125,7 +127,7 @@ class Executor(concurrent.futures.Executor):
         for task in pending:
             task.future.cancel()
         try:
-            if wait and self in _busy:
+            if wait and self in _busy and not self._thread.is_current():
                 self._idle.wait()
         except KeyboardInterrupt:
             self._abort()
@@ -162,7 +164,7 @@ class Executor(concurrent.futures.Executor):
         for fd, _ in poller.poll(1000):
             self._hear(workers[fd]) if fd in workers else os.read(fd, 65536)
         for worker, task in list(self._running.items()):
-            if self._aborted or (task.answered and time.monotonic() - task.answered > _TO_EXIT):
+            if self._aborted or (task.answered and time.monotonic() > task.answered):
                 self._finish(worker)
 
     def _staff(self) -> None:
@@ -175,11 +177,11 @@ class Executor(concurrent.futures.Executor):
         self._owner = owner
         while len(self._waiting) < wanted:
             label = self._request.label or self._name_of_next()
+            # The caller's own pin would confine them. But a task's tasks share its lease, since
+            # tasks that fill the machine and then each wait for more would wait for ever.
+            env = dict(os.environ) if _worker.in_worker else environment.outer()
             try:
-                # The environment as it was before our own pin, which would confine them.
-                worker = Worker(
-                    replace(self._request, owner=owner, label=label), environment.outer()
-                )
+                worker = Worker(self._request._replace(owner=owner, label=label), env)
             except OSError as error:
                 if not self._waiting and not self._running:
                     self._fail_pending(error)
@@ -217,7 +219,8 @@ class Executor(concurrent.futures.Executor):
             if kind == "ended":
                 self._finish(worker)
             else:  # The future is settled once the process is gone, and its lease with it.
-                self._running[worker].answered = time.monotonic()
+                patience = _TO_EXIT if kind == "returned" else _TO_EXIT / 6
+                self._running[worker].answered = time.monotonic() + patience
         elif kind == "waiting":
             if not self._running and worker is self._waiting[0]:
                 self._notice.show(*content)

@@ -25,10 +25,13 @@ from ..errors import GpuSessionError
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _MAIN = """
 import sys
-sys.path.append(sys.argv[1])
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]  # Not the current folder.
 from gpusession.integrations._worker import main
 main()
 """
+
+#: Whether this process is a worker.
+in_worker = False
 
 
 class RemoteTraceback(Exception):
@@ -82,6 +85,13 @@ class Worker:
         return message
 
     def end(self) -> None:
+        import psutil
+
+        # Some, like torchrun's ranks, have left its process group.
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -124,6 +134,9 @@ def pack(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
 
 
 def main() -> None:
+    global in_worker
+    in_worker = True
+
     import faulthandler
 
     from .. import _session

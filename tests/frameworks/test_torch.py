@@ -203,3 +203,11 @@ def test_the_distributed_example(lab):
 def test_the_training_examples(lab, framework):
     done = lab.run(ROOT / f"examples/train_{framework}.py", GPUSESSION_SIMULATE="1x24GiB")
     assert done.stdout == "slope 3.00 on simulated GPU\n"
+
+
+def test_a_rank_that_strays_onto_another_gpu_is_still_capped(lab):
+    env = lab.holder("'8GiB', count=2")("dict(os.environ)")
+    rank = lab.process(**env, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+    rank(IMPORT + "acquire(growth=False)")
+    assert lab.machine.used(0) < GiB < 6 * GiB < lab.machine.used(1)
+    assert rank("fill('cuda:0')") == 7 * GiB
