@@ -1,0 +1,39 @@
+"""Name the likely causes of a GPU failure, from a log or an exception.
+
+`text` turns any log into windows of plain text, `phrases` finds messages in them, `messages`,
+`codes`, `memory` and `versions` say what those mean, and `ranking` weighs the clues.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..errors import InvalidRequestError
+from . import text
+from .causes import Cause
+from .phrases import scan
+from .ranking import PHRASES, rank
+
+__all__ = ["Cause", "explain", "explain_stream"]
+
+
+def explain(text_or_exception: str | bytes | BaseException) -> list[Cause]:
+    """Return the likely causes of a failure, likeliest first, or none if nothing is recognised.
+
+    Args:
+        text_or_exception: The text of a log (not its path), or an exception. An exception's type,
+            message, notes and chain are read, and one that cannot be printed is no error.
+    """
+    if isinstance(text_or_exception, BaseException):
+        return explain_stream(text.of_exception(text_or_exception))
+    if isinstance(text_or_exception, str | bytes | bytearray):
+        return explain_stream(text.blocks(text_or_exception))
+    raise InvalidRequestError(
+        f"explain() cannot read a {type(text_or_exception).__name__}.",
+        fix="Pass the text of a log, its bytes, or an exception.",
+    )
+
+
+def explain_stream(blocks: Iterable[bytes]) -> list[Cause]:
+    """Like `explain`, for a log that arrives in pieces, cut anywhere."""
+    return rank(scan(text.windows(blocks), PHRASES))

@@ -1,0 +1,67 @@
+"""Weigh the clues in a log, and order the causes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from . import codes, memory, versions
+from .causes import ARCH, CHECKS, CONTENTION, FIXES, OWN_MEMORY, Cause, Clue
+from .messages import CONTEXT, FAILURES, Rule
+from .phrases import Seen, quote
+
+PHRASES = (
+    *(phrase for rule in (*FAILURES, *CONTEXT) for phrase in rule.phrases),
+    *codes.PHRASES,
+    *memory.PHRASES,
+    *versions.PHRASES,
+)
+
+_SPREAD = 50  # A cause this far behind the first is not worth the reader's time.
+_QUOTED = 3
+
+
+def rank(seen: Seen) -> list[Cause]:
+    found = dict(codes.named(seen))
+    for rule in (*FAILURES, *CONTEXT):
+        found.update({p: f'"{quote(p, seen[p][0])}"' for p in rule.phrases if p in seen})
+    clues = list(_apply(FAILURES, found))
+    if not clues:
+        return []
+
+    # Figures and versions appear in healthy logs too, so they only decide between suspects.
+    suspects = {clue.cause for clue in clues}
+    if suspects & {CONTENTION, OWN_MEMORY} and not _only_memory(clues):
+        suspects.add(ARCH)
+    support = (*memory.clues(seen), *versions.clues(seen), *_apply(CONTEXT, found))
+    clues += [clue for clue in support if clue.cause in suspects]
+    if versions.card_fits(seen):
+        clues = [clue for clue in clues if clue.cause != ARCH or clue.weight > 50]
+
+    by_cause: dict[str, list[Clue]] = {}
+    for clue in sorted(clues, key=lambda clue: -clue.weight):
+        by_cause.setdefault(clue.cause, []).append(clue)
+    order = sorted(by_cause.values(), key=_score, reverse=True)
+    return [_cause(group) for group in order if _score(group) > _score(order[0]) - _SPREAD]
+
+
+def _apply(rules: Iterable[Rule], found: dict[str, str]) -> Iterator[Clue]:
+    for rule in rules:
+        if evidence := next((found[p] for p in rule.phrases if p in found), None):
+            for place, (cause, weight) in enumerate(rule.weights.items()):
+                yield Clue(cause, weight, evidence, "" if place else rule.fix)
+
+
+def _only_memory(clues: list[Clue]) -> bool:
+    """A plain lack of memory says nothing of the build; a library that fails to start may."""
+    return all(clue.cause in (CONTENTION, OWN_MEMORY) for clue in clues)
+
+
+def _score(group: list[Clue]) -> float:
+    # One failure sets off many messages, so more of them only break a tie.
+    return group[0].weight + min(len(group), 4) / 5
+
+
+def _cause(group: list[Clue]) -> Cause:
+    best = group[0]
+    evidence = list(dict.fromkeys(clue.evidence for clue in group))[:_QUOTED]
+    return Cause(best.cause, "; ".join(evidence), CHECKS[best.cause], best.fix or FIXES[best.cause])
