@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from .phrases import Seen, quote
 
-# The runtime was renumbered in CUDA 10.1 to agree with the driver. Only numbers that mean the same
-# or nothing in the other scheme are listed.
+# The runtime was renumbered in CUDA 10.1 to agree with the driver. Older numbers are listed
+# too, since the frameworks of that time printed little else.
 _CUDA = {
     2: "cudaErrorMemoryAllocation",
     3: "cudaErrorInitializationError",
@@ -15,6 +15,7 @@ _CUDA = {
     **dict.fromkeys((8, 98), "cudaErrorInvalidDeviceFunction"),
     **dict.fromkeys((10, 101), "invalid device ordinal"),
     **dict.fromkeys((30, 999), "cudaErrorUnknown"),
+    34: "cudaErrorStubLibrary",
     35: "cudaErrorInsufficientDriver",
     **dict.fromkeys((38, 100), "cudaErrorNoDevice"),
     46: "cudaErrorDevicesUnavailable",
@@ -25,6 +26,7 @@ _CUDA = {
     216: "cudaErrorDeviceAlreadyInUse",
     218: "cudaErrorInvalidPtx",
     222: "cudaErrorUnsupportedPtxVersion",
+    303: "libcuda.so.1: cannot open shared object file",
     701: "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
     702: "CUDA_ERROR_LAUNCH_TIMEOUT",
     716: "CUDA_ERROR_MISALIGNED_ADDRESS",
@@ -59,13 +61,21 @@ _TABLES = {
             "cudaGetDeviceCount returned {n}",
             "cudaSuccess ({n} vs. 0)",
             "cuInit returned {n}",
+            "cuInit: UNKNOWN ERROR ({n})",
             "cuInit failed: {n}",
             "CudaAPIError: [{n}]",
         ),
         _CUDA,
     ),
     **dict.fromkeys(
-        ("cuBLAS error {n}", "CUBLAS failure {n}", "cuBLAS API failed with status {n}"), _CUBLAS
+        (
+            "cuBLAS error {n}",
+            "CUBLAS failure {n}",
+            "cublasSgemm failed ({n})",
+            "cublasSgemv failed ({n})",
+            "cuBLAS API failed with status {n}",
+        ),
+        _CUBLAS,
     ),
 }
 PHRASES = tuple(_TABLES)

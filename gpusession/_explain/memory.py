@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from .causes import CONTENTION, OWN_MEMORY, Clue
+from .causes import CONTENTION, DUPLICATE, OWN_MEMORY, Clue
 from .phrases import SIZE, Seen
 
 _GIB = 2**30
@@ -32,7 +32,9 @@ _REQUESTS = (
 )
 _IN_USE = "Sum Total of in-use chunks: {size}"
 _CUPY = "Out of memory allocating {rest}"
+_NVIDIA_SMI = "W | {n}MiB / {n}MiB"
 PHRASES = (
+    _NVIDIA_SMI,
     _TORCH,
     *_AT_START,
     _FREE_OF_TOTAL,
@@ -51,6 +53,10 @@ def clues(seen: Seen) -> Iterator[Clue]:
     for (rest,) in seen.get(_CUPY, ()):
         yield from _cupy(rest)
     yield from _tensorflow(seen)
+    for used, total in seen.get(_NVIDIA_SMI, ()):
+        # Weak, since the table may have been taken while the job itself held the memory.
+        if int(used) > 0.85 * int(total):
+            yield Clue(CONTENTION, 66, f"nvidia-smi shows {used} of {total} MiB in use")
 
 
 def _torch(asked: float, text: str) -> Iterator[Clue]:
@@ -67,10 +73,10 @@ def _torch(asked: float, text: str) -> Iterator[Clue]:
     pool = find(";#reservedintotal") or (
         find(";#alreadyallocated", "allocatedmemory#") + find(";#cached", "and#isreserved")
     )
+    listed = [_bytes(size) for size in re.findall(rf"process\d{{1,10}}has({SIZE})", text)]
     own = find("thisprocesshas#")
     if not 0 < own <= total:  # Windows prints a nonsense figure, and a container none.
         # In a container the job appears among the other processes, under its PID on the host.
-        listed = map(_bytes, re.findall(rf"process\d{{1,10}}has({SIZE})", text))
         own = min((n for n in listed if pool <= n <= pool + 3 * _CONTEXT), default=pool + _CONTEXT)
     others = max(total - free - own, 0)
     figures = f"PyTorch asked for {_show(asked)} with {_show(free)} of {_show(total)} free"
@@ -78,6 +84,8 @@ def _torch(asked: float, text: str) -> Iterator[Clue]:
         yield Clue(OWN_MEMORY, 97, f"{figures}, but only {_show(cap)} allowed", _LARGER_CAP)
         return
     figures += f", holding {_show(pool)} itself; others held about {_show(others)}"
+    if len(listed) > 2:
+        yield Clue(DUPLICATE, 50, f"{len(listed)} processes were on one card, as ranks may be")
     would_fit = asked <= free + others
     if would_fit and others >= min(_MUCH * total, max(own, _GIB)):
         yield Clue(CONTENTION, 90, figures)

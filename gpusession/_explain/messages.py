@@ -36,6 +36,8 @@ _MEMORY = (
         (
             "CUDA out of memory",
             "OOM when allocating",
+            "Tried to allocate {size} (GPU",
+            "Tried to allocate {size}. GPU",
             "ran out of memory trying to allocate {size} (rounded",
             "ran out of memory trying to allocate {size}. Current",
             "ran out of memory trying to allocate {size}. See",
@@ -105,6 +107,10 @@ _MEMORY = (
         ),
     ),
     Rule(
+        {OWN_MEMORY: 90},
+        ("Tried to allocate more than 1EB",),
+    ),
+    Rule(
         {CONTENTION: 88, OWN_MEMORY: 35},
         (
             "on startup is less than desired GPU memory utilization",
@@ -168,13 +174,18 @@ _MATHS = (
     ),
     # These follow from a handle that could not be made, so they yield to whatever says why.
     Rule(
-        {CONTENTION: 42, LIBRARY: 40, OWN_MEMORY: 34, ARCH: 32},
+        {CONTENTION: 42, LIBRARY: 40, ARCH: 36, OWN_MEMORY: 34},
         (
             "Blas GEMM launch failed",
             "Blas SGEMM launch failed",
             "Blas xGEMM launch failed",
             "Blas xGEMMBatched launch failed",
             "Blas GEMV launch failed",
+        ),
+    ),
+    Rule(
+        {CONTENTION: 42, LIBRARY: 40, OWN_MEMORY: 36, ARCH: 30},
+        (
             "Failed to get convolution algorithm",
             "cuDNN launch failure",
             "without BLAS support",
@@ -194,7 +205,7 @@ _MATHS = (
         ),
     ),
     Rule(
-        {ARCH: 47, OWN_CODE: 46, LIBRARY: 45, OWN_MEMORY: 30},
+        {ARCH: 47, LIBRARY: 46, OWN_CODE: 45, OWN_MEMORY: 30},
         (
             "CUBLAS_STATUS_EXECUTION_FAILED",
             "CUDNN_STATUS_EXECUTION_FAILED",
@@ -212,6 +223,11 @@ _MATHS = (
             "CUBLAS_STATUS_INTERNAL_ERROR",
             "CUBLAS_STATUS_NOT_SUPPORTED",
         ),
+    ),
+    # TensorFlow checks shapes before it calls cuBLAS, which leaves the installation.
+    Rule(
+        {ARCH: 49, LIBRARY: 47},
+        ("failed to run cuBLAS routine: CUBLAS_STATUS_NOT_SUPPORTED",),
     ),
     Rule(
         {LIBRARY: 50, OWN_CODE: 48, ARCH: 25},
@@ -298,7 +314,8 @@ _BUILDS = (
     Rule(
         {LIBRARY: 94},
         (
-            "Loaded runtime CuDNN library: {version}",
+            "Loaded runtime CuDNN library: {version} but source was compiled with: {version}",
+            "Loaded runtime CuDNN library",
             "cuDNN version incompatibility",
             "cuDNN version mismatch",
             "CUDNN_STATUS_VERSION_MISMATCH",
@@ -339,13 +356,16 @@ _BUILDS = (
             "Cannot load symbol cudnn",
             "Cannot load symbol cublas",
             "Could not locate zlibwapi.dll",
-            "Error: lib{lib}.so",
+            "ImportError: lib{lib}.so",
+            "OSError: lib{lib}.so",
+            "RuntimeError: lib{lib}.so",
+            "Original error: lib{lib}.so",
             "error while loading shared libraries: lib{lib}",
             "Could not find '{lib}64_",
             "Library lib{lib}.so ... is not found or cannot be loaded",
             "Library {lib}64_ ... is not found or cannot be loaded",
             'Error loading ... {lib}64_{n}.dll" or one of its dependencies',
-            "lib{lib}.so.[0-9] not found in the system path",
+            "lib{lib}.so ... not found in the system path",
             "failed to open libnvrtc-builtins",
             "failed to open nvrtc-builtins",
             "CuPy failed to load",
@@ -366,6 +386,10 @@ _BUILDS = (
     Rule(
         {LIBRARY: 64},
         (
+            "Couldn't open CUDA library lib{lib}",
+            "Couldn't open CUDA library {lib}",
+            "Could not dlopen library 'libcudnn",
+            "Could not dlopen library 'libcublas",
             "Could not load dynamic library 'libcudnn",
             "Could not load dynamic library 'libcublas",
             "Could not load dynamic library 'libcusolver",
@@ -373,6 +397,10 @@ _BUILDS = (
             "Could not load dynamic library 'cudnn64",
             "Could not load dynamic library 'cublas64",
             "Could not load dynamic library 'cusolver64",
+            "libcudnn.so.{n}: cannot open shared object file",
+            "libcublas.so.{version}: cannot open shared object file",
+            "libcublasLt.so.{n}: cannot open shared object file",
+            "libnvrtc.so.{version}: cannot open shared object file",
             "lib{lib}.so: cannot open shared object file",
             "named symbol not found",
             "CUDA_ERROR_NOT_FOUND",
@@ -495,7 +523,21 @@ _ACCESS = (
             "cuCtxCreate: CUDA_ERROR_INVALID_DEVICE",
             "cuCtxCreate failed: invalid device",
             "Context: CUDA_ERROR_INVALID_DEVICE",
+            "clCreateContext failed: INVALID_DEVICE",
         ),
+    ),
+    # A second selection, usually because the first card was taken.
+    Rule(
+        {EXCLUSIVE: 50, OWN_CODE: 40, VISIBILITY: 36},
+        (
+            "cannot set while device is active in this process",
+            "cudaErrorSetOnActiveProcess",
+            "Ignoring call to use({n}), GPU number",
+        ),
+    ),
+    Rule(
+        {EXCLUSIVE: 47, CONTENTION: 46, VISIBILITY: 44},
+        ("Not using GPU. Initialisation of device",),
     ),
     Rule(
         {FORK: 96},
@@ -516,7 +558,14 @@ _ACCESS = (
             "cudaErrorInitializationError",
             "cuInit failed: initialization error",
             "cuDeviceGet failed: initialization error",
-            "failed: not initialized",
+            "cuDeviceGet failed: not initialized",
+            "cuCtxCreate failed: initialization error",
+            "cuMemAlloc failed: initialization error",
+            "cuMemAlloc failed: not initialized",
+            "CUDA: initialization error",
+            "CUDA failure 3: initialization error",
+            "Cuda failure 'initialization error'",
+            "number of gpus available: initialization error",
             "Status: initialization error",
             "Error 3: initialization error",
             "CUDA driver initialization failed",
@@ -529,6 +578,7 @@ _ACCESS = (
         (
             "invalid device ordinal",
             "Invalid device id",
+            "Bad device number {n}. Only",
             "invalid device index",
         ),
     ),
@@ -586,6 +636,13 @@ _ACCESS = (
         ),
     ),
     Rule(
+        {VISIBILITY: 48, DRIVER: 46},
+        (
+            "Can't initialize NVML",
+            "Failed to initialize NVML",
+        ),
+    ),
+    Rule(
         {VISIBILITY: 50, LIBRARY: 44, OWN_CODE: 36},
         (
             "but available devices are",
@@ -627,7 +684,7 @@ _PROGRAMS = (
             "device-side assert triggered",
             "cudaErrorAssert",
             "CUDA_ERROR_ASSERT",
-            "thread: [ ... ] Assertion",
+            ", thread: ... Assertion",
             "srcIndex < srcSelectDimSize",
             "t >= 0 && t < n_classes",
         ),
@@ -715,7 +772,8 @@ CONTEXT = (
         (
             "Exclusive_Process",
             "Exclusive_Thread",
-            "E. Process",
+            "MiB | {n}% E. Process",
+            "MiB | {n}% E. Thread",
             "Compute Mode : Prohibited",
         ),
     ),

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from . import codes, memory, versions
-from .causes import ARCH, CHECKS, CONTENTION, FIXES, OWN_MEMORY, Cause, Clue
+from .causes import (
+    ARCH,
+    CHECKS,
+    CONTENTION,
+    DRIVER,
+    DUPLICATE,
+    EXCLUSIVE,
+    FIXES,
+    LIBRARY,
+    Cause,
+    Clue,
+)
 from .messages import CONTEXT, FAILURES, Rule
 from .phrases import Seen, quote
 
@@ -17,6 +28,7 @@ PHRASES = (
 )
 
 _SPREAD = 50  # A cause this far behind the first is not worth the reader's time.
+_AMBIGUOUS = 50
 _QUOTED = 3
 
 
@@ -30,12 +42,15 @@ def rank(seen: Seen) -> list[Cause]:
 
     # Figures and versions appear in healthy logs too, so they only decide between suspects.
     suspects = {clue.cause for clue in clues}
-    if suspects & {CONTENTION, OWN_MEMORY} and not _only_memory(clues):
-        suspects.add(ARCH)
+    if CONTENTION in suspects:
+        suspects.add(DUPLICATE)
+    # A plain lack of memory says nothing of the set-up; a library that fails to work may.
+    if any(clue.cause == LIBRARY and clue.weight <= _AMBIGUOUS for clue in clues):
+        suspects |= {ARCH, CONTENTION, DRIVER, EXCLUSIVE}
     support = (*memory.clues(seen), *versions.clues(seen), *_apply(CONTEXT, found))
     clues += [clue for clue in support if clue.cause in suspects]
     if versions.card_fits(seen):
-        clues = [clue for clue in clues if clue.cause != ARCH or clue.weight > 50]
+        clues = [clue for clue in clues if clue.cause != ARCH or clue.weight > _AMBIGUOUS]
 
     by_cause: dict[str, list[Clue]] = {}
     for clue in sorted(clues, key=lambda clue: -clue.weight):
@@ -49,11 +64,6 @@ def _apply(rules: Iterable[Rule], found: dict[str, str]) -> Iterator[Clue]:
         if evidence := next((found[p] for p in rule.phrases if p in found), None):
             for place, (cause, weight) in enumerate(rule.weights.items()):
                 yield Clue(cause, weight, evidence, "" if place else rule.fix)
-
-
-def _only_memory(clues: list[Clue]) -> bool:
-    """A plain lack of memory says nothing of the build; a library that fails to start may."""
-    return all(clue.cause in (CONTENTION, OWN_MEMORY) for clue in clues)
 
 
 def _score(group: list[Clue]) -> float:

@@ -32,7 +32,7 @@ _PREFIXES = (
     rb"\([\w ]{0,40}pid=\d[^)\n]{0,40}\)",  # Ray and vLLM
     rb"\[[\w.]{1,40}:\d{1,5}\]",  # The source line of a logging call.
     rb"\d{1,3}:(?= )",  # srun --label
-    rb"[a-z]{1,20}[-_]\d{1,3} {1,20}\|",  # docker compose
+    rb"[a-z]{1,20}[-_][\w-]{1,40} {1,20}\|",  # docker compose
 )
 _PREFIX = re.compile(rb"\n(?:[ \t]{0,8}(?:" + b"|".join(_PREFIXES) + rb")){1,6}")
 _RANK = re.compile(rb"\[(?:rank|default)\d{1,6}\]:?")

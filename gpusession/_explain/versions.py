@@ -63,6 +63,12 @@ _TENSORFLOW = (
     "TensorFlow version: {version}",
     "TensorFlow {version}",
 )
+# Only the releases of TensorFlow for CUDA 10 and older print these.
+_OLD_TENSORFLOW = (
+    "/tensorflow_core/python/",
+    "(see above for traceback)",
+    "opened dynamic library libcudnn.so.7",
+)
 _DRIVERS = ("Driver Version: {n}.", "kernel reported version is: {n}.")
 PHRASES = (
     *_NAMES,
@@ -72,6 +78,7 @@ PHRASES = (
     _WHEEL,
     *_STATED,
     *_TENSORFLOW,
+    *_OLD_TENSORFLOW,
     *_DRIVERS,
 )
 
@@ -133,6 +140,8 @@ def _builds(seen: Seen) -> Iterator[tuple[str, _Version]]:
         for (text,) in seen.get(phrase, ()):
             if "." in text and (1, 0) <= (release := _pair(text)) < (2, 4):
                 yield f"TensorFlow {release[0]}.{release[1]} (CUDA 10 or older)", (10, 2)
+    if any(phrase in seen for phrase in _OLD_TENSORFLOW):
+        yield "this TensorFlow (CUDA 10 or older)", (10, 2)
 
 
 def _pair(text: str) -> _Version:
