@@ -17,6 +17,7 @@ from .errors import (
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._explain import explain
     from ._session import Session, acquire, current
     from ._status import status
     from .integrations._executor import Executor
@@ -36,6 +37,7 @@ __all__ = [
     "Session",
     "acquire",
     "current",
+    "explain",
     "status",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     "Session": "._session",
     "acquire": "._session",
     "current": "._session",
+    "explain": "._explain",
     "status": "._status",
 }
 

@@ -8,9 +8,10 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ._adapters.caps import Caps
+from ._adapters.caps import OVERRIDE, Caps, read_build
+from ._boot import _gpusession_builds as builds
 from ._core import placement, reasons, visibility
 from ._core.model import Card, Lease, Reason, Want
 from ._core.queue import Verdict
@@ -20,7 +21,13 @@ from ._host import console, driver
 from ._host.machine import Machine
 from ._host.nvml import Unavailable
 from ._schedulers import torchrun
-from .errors import GpuSessionError, InvalidRequestError, NoGpuError, ReselectionError
+from .errors import (
+    GpuSessionError,
+    IncompatibleError,
+    InvalidRequestError,
+    NoGpuError,
+    ReselectionError,
+)
 
 #: Children find the lease that they inherit here.
 LEASE = "GPUSESSION_LEASE"
@@ -144,7 +151,9 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
         return Selection(_bound(machine, request, asked, caps), bound=True)
 
     shown = machine.cards if machine.simulated else inherited(machine.cards)
-    passed_over, cards = [], []
+    passed_over, cards, fixes = [], [], []
+    known = [] if machine.simulated else _known_builds(request, caps)
+    cuda = machine.gpus.driver_cuda() if known else None
     for card in machine.cards if asked is None else asked:
         if card.fault:
             cause, detail = "fault", card.fault
@@ -152,13 +161,39 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
             cause, detail = "hidden", f"hidden by {_VISIBLE}={os.environ.get(_VISIBLE)!r}"
         elif card.parent and request.count > 1:
             cause, detail = "mig", "a process can use only one MIG slice"
+        elif doom := _doom(known, card, cuda):
+            cause, detail, fix = doom
+            fixes.append(fix)
         else:
             cards.append(card)
             continue
         passed_over.append(reasons.passed_over(card, cause, detail))
+    if len(cards) < request.count <= len(cards) + len(fixes):
+        problem = f"The framework cannot use {'enough of the' if cards else 'any'} GPUs here."
+        raise IncompatibleError(problem, passed_over, f"{fixes[0]} {OVERRIDE}")
     if len(cards) < request.count:
         raise _never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
     return Selection(cards, passed_over)
+
+
+def _known_builds(request: Request, caps: Caps) -> list[dict[str, Any]]:
+    if not builds.wanted():
+        return []
+    known = list(request.builds)
+    for name in dict.fromkeys([*request.backends, *(adapter.name for adapter in caps.imported())]):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin:
+            known.append(read_build(name, spec.origin))
+            if name in request.backends and known[-1]["gpu"] is False:
+                problem = f"backend={name!r} cannot use a GPU: it is {builds.describe(known[-1])}."
+                raise IncompatibleError(problem, fix=f"Install a CUDA build. {OVERRIDE}")
+    return known
+
+
+def _doom(known: Sequence[dict[str, Any]], card: Card, cuda: object) -> tuple[str, str, str] | None:
+    """The cause, problem and fix, if one of these builds is certain to fail on this card."""
+    verdicts = (builds.judge(build, card.name, card.capability, cuda) for build in known)
+    return next((verdict[1:] for verdict in verdicts if verdict and verdict[0]), None)
 
 
 def inherited(cards: Sequence[Card]) -> Sequence[Card]:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
@@ -317,6 +317,11 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error is not None and self._ordinal is not None and self is _process.session:
+            with suppress(Exception):  # Nothing may take the place of the user's error.
+                from ._annotation import annotate
+
+                annotate(error, self._tenure)  # type: ignore[arg-type]
         with _process.lock:
             self._entered[threading.get_ident()] -= 1
             if not self._entered.total() and not self._unentered:
@@ -379,6 +384,8 @@ class Session:
             preallocate=not self._request.growth,
             own=self._place if self._selection.job else None,
             hard=self._request.mps,
+            cards=[(card.name, card.capability) for card in tenure.cards],
+            driver_cuda=tenure.machine.gpus.driver_cuda(),
         )
         CAPS.publish(plan)
         if plan.hard and not driver.started():

@@ -7,16 +7,20 @@ import importlib
 import json
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._boot import _gpusession_builds as builds
 from .._host import console, driver, environment
 from .._host.importhook import ImportHook
+from ..errors import IncompatibleError
 from . import ADAPTERS
 from .base import Adapter, Cap, whole_pages
 
 #: Children find the plan here.
 SETTING = "GPUSESSION_CAP"
+OVERRIDE = f"To try it all the same, set {builds.SETTING}=off."
 _BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -35,6 +39,9 @@ class Plan(NamedTuple):
     hard: bool = False
     #: For a rank, its own GPU. It must not preallocate on the others.
     own: int | None = None
+    #: Each GPU's name and compute capability, and the newest CUDA that the driver runs.
+    cards: Sequence[tuple[str, tuple[int, int] | None]] = ()
+    driver_cuda: tuple[int, int] | None = None
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -82,6 +89,8 @@ class Caps:
             return
         self.hook.install()
         for adapter in self.imported():
+            if not adapter.attached:
+                self._check_build(adapter, adapter.module.__file__)
             self._attach(adapter)
 
     def imported(self) -> list[Adapter]:
@@ -126,7 +135,21 @@ class Caps:
         [adapter] = (a for a in self.adapters.values() if a.trigger == spec.name)
         cap = self._cap(adapter)
         if cap:
+            self._check_build(adapter, spec.origin)
             adapter.before_import(cap, spec.submodule_search_locations or ())
+
+    def _check_build(self, adapter: Adapter, file: str | None) -> None:
+        plan = self.plan
+        if plan is None or file is None or not builds.wanted():
+            return
+        build = read_build(adapter.name, file)
+        for name, capability in plan.cards:
+            verdict = builds.judge(build, name, capability, plan.driver_cuda)
+            if verdict:
+                certain, _, problem, fix = verdict
+                if certain:
+                    raise IncompatibleError(f"{problem}.", fix=f"{fix} {OVERRIDE}")
+                self._tell(problem, f"{problem}. {fix}")
 
     def _attach(self, adapter: Adapter) -> None:
         if self.plan is None:
@@ -191,6 +214,12 @@ class Caps:
         if topic not in self._told:
             self._told.add(topic)
             console.warn(text)
+
+
+@functools.lru_cache(maxsize=None)
+def read_build(name: str, file: str) -> dict[str, Any]:
+    """*file* is any at the top of the framework's package."""
+    return builds.read(name, os.path.dirname(os.path.dirname(file)))
 
 
 def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:

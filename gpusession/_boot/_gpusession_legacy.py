@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 
+import _gpusession_builds as builds
 import _gpusession_theano
 
 MYPY = False
@@ -38,6 +39,23 @@ def _check_pin():
     if value is None or any(entry.strip() not in allowed for entry in value.split(",")):
         os.environ.update(_PLAN["pin"])
         _warn("CUDA_VISIBLE_DEVICES=%r is outside this lease; set back to %s." % (value, pinned))
+
+
+class IncompatibleError(Exception):
+    pass
+
+
+def _check_build(name, folder):
+    # type: (str, str) -> None
+    """*folder* is the one in which the module *name* is being looked for."""
+    site = os.path.normpath(os.path.join(folder, *[os.pardir] * name.count(".")))
+    build = builds.read(name.split(".")[0].replace("_core", ""), site)
+    for card, capability in _PLAN.get("cards", ()) if builds.wanted() else ():
+        verdict = builds.judge(build, card, capability, _PLAN["driver_cuda"])
+        if verdict and verdict[0]:
+            raise IncompatibleError("%s. %s" % verdict[2:])
+        if verdict:
+            _warn("%s. %s" % verdict[2:])
 
 
 def _capped(serialized):
@@ -137,6 +155,7 @@ class _Finder(object):
             _select_for_theano(path)
         if name not in self._after:
             return None
+        _check_build(name, next(iter(path)))
         self._loading[name] = self._after.pop(name)
         return self
 

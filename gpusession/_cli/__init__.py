@@ -17,6 +17,8 @@ from ..errors import GpuSessionError, InvalidRequestError
 _COMMANDS = {
     "run": "claim, pin and cap a command",
     "status": "show the GPUs, their leases and the queue",
+    "doctor": "examine the machine and an environment",
+    "explain": "name the likely cause of a GPU error in a log",
 }
 
 

@@ -6,18 +6,19 @@ import argparse
 import errno
 import math
 import os
-import re
 import shutil
 import time
 import warnings
 from contextlib import suppress
 
+from .._adapters import ADAPTERS
+from .._core.request import parse_request
 from .._core.sizes import GiB, MiB, allowance, show
 from .._host import console, mps
 from .._host.command import Command
-from .._session import Session, acquire
+from .._session import Session, open_session
 from ..errors import GpuSessionError, InvalidRequestError
-from . import die_of
+from . import _foresight, die_of
 
 FAILURE = 125
 _CANNOT_RUN, _NOT_FOUND = 126, 127
@@ -42,22 +43,23 @@ def execute(options: argparse.Namespace) -> int:
         raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
     if shutil.which(words[0]) is None:  # Known before a wait of hours, not after it.
         there = os.sep in words[0] and os.path.exists(words[0])
-        console.say(
-            f"{words[0]}: {'not executable' if there else 'command not found'}.{_hint(words[0])}"
-        )
+        problem = "not executable" if there else "command not found"
+        console.say(f"{words[0]}: {problem}.{_foresight.hint(words[0])}")
         return _CANNOT_RUN if there else _NOT_FOUND
 
     warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
-    if loses := _hides_our_path(words):
+    if loses := _foresight.hides_our_path(words):
         console.say(f"`{loses}` drops PYTHONPATH, so PyTorch and TensorFlow will not be capped.")
-    session = acquire(
+    request = parse_request(
         options.mem,
+        frameworks=ADAPTERS,
         count=options.count,
         devices=options.devices,
         timeout=options.timeout,
-        label=options.label or _label(words),
+        label=options.label or _foresight.label(words),
         mps=options.mps,
     )
+    session = open_session(request._replace(builds=_foresight.builds_of(words)))
     tenure = session._tenure
     assert tenure is not None
     assert tenure.entry is not None
@@ -78,36 +80,6 @@ def execute(options: argparse.Namespace) -> int:
         tenure.end_with_process()
         console.say(_summary(session, failed=code != 0))
     return code if code >= 0 else die_of(-code)
-
-
-def _hint(program: str) -> str:
-    if re.match(r"\w+=", program):
-        return " Put settings before `gpusession`."
-    if " " in program:
-        return " Leave out the quotes around the command."
-    return " Did you mean to put `python` before it?" if program.endswith(".py") else ""
-
-
-def _hides_our_path(words: list[str]) -> str | None:
-    """The words, if any, by which this command escapes the caps that travel on PYTHONPATH."""
-    program = ""
-    for word in words:
-        if program == "env" and re.fullmatch(r"-i|-|--ignore-environment|PYTHONPATH(=.*)?", word):
-            return f"env {word}"
-        if program.startswith("python"):
-            if re.match(r"-[bBdOqsuv]*[IES]", word):
-                return f"{program} {word}"
-            if not re.fullmatch(r"-[bBdOqsuv]+", word):
-                return None
-        elif not re.match(r"-|\w+=", word):
-            program = os.path.basename(word)
-    return None
-
-
-def _label(words: list[str]) -> str:
-    """The program and its script. Other arguments may be secrets, and everyone sees a label."""
-    scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))]
-    return " ".join(os.path.basename(word) for word in [words[0], *scripts[:1]])
 
 
 def _watch(command: Command, session: Session, *, strict: bool) -> int:

@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .sizes import Size, parse_mem
@@ -30,6 +30,8 @@ class Request(NamedTuple):
     mps: bool
     #: The ledger entry of a process that will keep it until this request has been served.
     owner: str | None = None
+    #: Frameworks that another process is known to be about to run under this lease.
+    builds: tuple[dict[str, Any], ...] = ()
 
     def __str__(self) -> str:
         return describe(self.size, self.count)

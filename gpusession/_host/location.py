@@ -38,17 +38,24 @@ def locate() -> Location:
     return Location(_DEFAULT if os.path.normpath(chosen) == _DEFAULT else os.path.realpath(chosen))
 
 
-@functools.cache
-def warn_if_private(location: Location) -> None:
+def in_container() -> bool:
+    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+
+
+def private_owner(location: Location) -> str | None:
+    """What the default folder is private to, if that can be told."""
     if os.environ.get(SETTING):
-        return
+        return None
     try:
         with open("/proc/self/mountinfo", errors="replace") as file:
-            mounts = file.read()
+            return private_to(location.path, file.read(), in_container=in_container())
     except OSError:
-        return
-    in_container = os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
-    owner = private_to(location.path, mounts, in_container=in_container)
+        return None
+
+
+@functools.cache
+def warn_if_private(location: Location) -> None:
+    owner = private_owner(location)
     if owner:
         console.warn(
             f"The ledger {location.path} is private to {owner}, so jobs outside it do not see "

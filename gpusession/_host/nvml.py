@@ -110,6 +110,12 @@ class Nvml:
         version: str | None = _optional(pynvml.nvmlSystemGetDriverVersion)
         return version
 
+    def driver_cuda(self) -> tuple[int, int] | None:
+        """The newest CUDA that it runs. The second form knows of forward-compatibility packages."""
+        queries = pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion
+        version = _optional(queries[0]) or _optional(queries[1])
+        return (version // 1000, version % 1000 // 10) if version else None
+
     def _start(self) -> None:
         if self._pid != os.getpid():  # A forked child has to start NVML anew.
             try:

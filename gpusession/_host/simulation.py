@@ -36,5 +36,8 @@ class Simulation:
     def driver_version(self) -> str | None:
         return None
 
+    def driver_cuda(self) -> tuple[int, int] | None:
+        return None
+
     def distance(self, a: str, b: str) -> int:
         return 2

@@ -3,7 +3,7 @@
 import pytest
 
 from gpusession import IncompatibleError
-from standin import GiB, MiB
+from standin import GiB, Gpu, MiB
 
 TOTAL = 24 * GiB - 256 * MiB
 OPTIONS = "from jaxlib import xla_client; xla_client.generate_pjrt_gpu_plugin_options()"
@@ -58,3 +58,21 @@ def test_a_simulated_session_runs_on_the_cpu(build):
     assert job("dev.jax.platform, dev.torch.type") == ("cpu", "cpu")
     with pytest.raises(IncompatibleError, match="NumPy"):
         job("dev.cupy")
+
+
+@pytest.mark.parametrize("backend", ["torch", "cupy"])
+def test_a_cuda_13_wheel_is_refused_on_an_old_card_and_an_old_driver(build, backend):
+    for lab, words in ((build(Gpu(capability=(7, 0))), "7.0"), (build(1, cuda=12040), "580")):
+        with pytest.raises(IncompatibleError, match=f"(?s)CUDA 13.*{words}"):
+            lab.holder(f"backend={backend!r}")
+
+
+def test_the_architectures_read_from_pytorchs_files_are_those_that_it_reports(build):
+    read, reported = build(1).process()("""
+        import torch
+        from gpusession._adapters.caps import read_build
+        found = read_build("torch", torch.__file__)
+        listed = [f"sm_{a}" for a in found["binaries"]] + [f"compute_{a}" for a in found["ptx"]]
+        listed, torch._C._cuda_getArchFlags().split()
+    """)
+    assert read == reported

@@ -10,6 +10,7 @@ import pytest
 
 from standin import GiB, Gpu, MiB
 from standin import build as libraries
+from test_doctor import doctor
 
 TURING = Gpu(capability=(7, 5))
 TENSORFLOW = """
@@ -85,3 +86,22 @@ except torch.OutOfMemoryError:
     old, filled = done.stdout.split()
     assert old == "True"
     assert 7 * GiB - 64 * MiB <= int(filled) <= 7 * GiB
+
+
+def test_the_old_build_is_refused_before_the_job_starts(build, python):
+    lab = build(Gpu(name="RTX 3090"), runtime=True)
+    (script := lab.folder / "train.py").write_text("print('begun')\n" + TENSORFLOW)
+    done = lab.command("run", python, script)
+    assert (done.returncode, done.stdout) == (125, "")
+    for words in ("TensorFlow 1.15", "CUDA 10.0", "RTX 3090", "CUDA 11.1 or later"):
+        assert words in done.stderr
+    indirect = lab.command("run", "sh", "-c", f"{python} {script}")
+    assert "IncompatibleError: TensorFlow 1.15" in indirect.stderr
+    code, found = doctor(lab, "--python", python)
+    assert (code, "RTX 3090" in found["error arch_mismatch"]) == (1, True)
+
+
+def test_the_old_build_is_given_the_card_that_it_can_use(build, python):
+    lab = build(Gpu(), TURING, runtime=True)
+    done = lab.command("run", python, "-c", TENSORFLOW, LD_PRELOAD="")
+    assert (done.returncode, lab.machine.peak(0), lab.machine.peak(1) > GiB) == (0, 0, True)

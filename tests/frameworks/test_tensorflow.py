@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
+import wrong_cublas
 from gpusession import ReselectionError
 from lab import ROOT
 from standin import GiB, Gpu, MiB
+from test_doctor import doctor
 
 IMPORT = """
 import tensorflow as tf
@@ -163,3 +165,11 @@ def test_an_unmodified_script_under_run(lab):
 def test_the_keras_example(lab):
     done = lab.run(ROOT / "examples/train_keras.py", GPUSESSION_SIMULATE="1x24GiB")
     assert done.stdout == "slope 3.00 on simulated GPU\n"
+
+
+def test_doctor_names_a_wrong_cublas_that_is_first_on_the_library_path(lab):
+    """No kernel runs on the stand-in, so the product fails here whatever the library."""
+    library = wrong_cublas.build(lab.folder, "libcublas.so.12")
+    code, found = doctor(lab, LD_LIBRARY_PATH=f"{library.parent}:{lab.env['LD_LIBRARY_PATH']}")
+    assert code == 1
+    assert f"cuBLAS 10.1.243 from {library}; it expects 12.5" in found["error library_mismatch"]

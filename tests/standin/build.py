@@ -83,7 +83,7 @@ def _cached(variant, make):
     return folder
 
 
-def _compiler():
+def compiler():
     """Where the machine has none, the nox sessions install Zig's."""
     return ["cc"] if shutil.which("cc") else [sys.executable, "-m", "ziglang", "cc"]
 
@@ -92,7 +92,7 @@ def _link(library, sources, exports, *, hide=(), flags=()):
     script = library.with_name(f"{library.name}.map")
     hidden = "".join(f"{name}; " for name in hide)
     script.write_text(f"{{ global: {exports}; local: {hidden}*; }};")
-    command = [*_compiler(), "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread", *flags]
+    command = [*compiler(), "-std=gnu11", "-O1", "-Wall", "-shared", "-fPIC", "-pthread", *flags]
     command += [f"-Wl,-soname,{library.name}", f"-Wl,--version-script={script}"]
     # TensorFlow exports CUDA's names too, and must not catch a library's calls to itself.
     command += ["-Wl,-Bsymbolic"]

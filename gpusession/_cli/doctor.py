@@ -1,0 +1,45 @@
+"""``gpusession doctor``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+import warnings
+from dataclasses import asdict
+
+from .._doctor import examine
+from .._host import notice
+from ..errors import GpuSessionWarning, InvalidRequestError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--python", default=sys.executable, metavar="PATH", help="the environment to examine")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each framework")
+    add("--json", action="store_true", help="print JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if not 0 < options.timeout < math.inf:
+        raise InvalidRequestError(
+            f"--timeout {options.timeout:g} is not valid.", fix="Give seconds."
+        )
+    # What a claim would say on the way is in the report.
+    warnings.simplefilter("ignore", GpuSessionWarning)
+    notice.relay = lambda *message: None
+    report = examine(options.python, options.timeout)
+    if options.json:
+        print(json.dumps(asdict(report)))
+    else:
+        lines = [*report.facts, ""]
+        for finding in sorted(report.findings, key=lambda finding: finding.severity):
+            lines += [
+                f"{finding.severity}: {finding.cause}",
+                f"  {finding.evidence}",
+                f"  Fix: {finding.fix}",
+            ]
+        text = "\n".join(lines if report.findings else [*lines, "No problem was found."])
+        print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    return int(any(finding.severity == "error" for finding in report.findings))

@@ -1,0 +1,68 @@
+"""A real matrix product, under a small lease and in a process of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._adapters import ADAPTERS
+from .._boot import _gpusession_builds as builds
+from .._core.records import inert
+from .._core.request import parse_request
+from .._explain import explain
+from .._host.interpreter import Answer, Question
+from .._session import open_session
+from ..errors import AcquireTimeoutError, GpuSessionError, IncompatibleError
+from . import libraries
+from .report import Report
+
+_RIGHT = 256  # Every entry of the product of two such matrices of ones.
+
+
+def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> None:
+    title = builds.TITLES[build["name"]]
+    request = parse_request("2GiB", frameworks=ADAPTERS, timeout=1, label="gpusession doctor")
+    try:
+        with open_session(request._replace(builds=(build,))) as dev:
+            answer = Question(python, build["name"]).answer(timeout)
+    except GpuSessionError as error:
+        causes = {reason.cause for reason in error.reasons}
+        cause = "exclusive_mode" if causes == {"exclusive"} else "gpu_contention"
+        cause = "arch_mismatch" if isinstance(error, IncompatibleError) else cause
+        evidence = " ".join(["No matrix product was run.", error.problem, *map(str, error.reasons)])
+        busy = isinstance(error, AcquireTimeoutError)
+        report.add(
+            cause,
+            evidence,
+            "Run this again when there is room." if busy else error.fix,
+            error=not busy,
+        )
+        return
+
+    worked = answer.report.get("result") == _RIGHT
+    blamed = libraries.examine(report, build, answer.report.get("libraries", []), failed=not worked)
+    if worked:
+        report.facts.append(f"{title}: the matrix product on GPU {dev.index} is right")
+    elif answer.code is None:
+        fix = (
+            "A first run may be compiling kernels: try a longer --timeout. If `nvidia-smi` hangs "
+            "too, the driver is stuck."
+        )
+        evidence = f"{title} did not finish a matrix product within {timeout:g} s."
+        report.add("library_mismatch", evidence, fix, error=True)
+    else:
+        cause, fix = "library_mismatch", f"Install {title} again, in a new environment."
+        if blamed:
+            fix = "Mend the library named above, and run this again."
+        elif likeliest := explain(answer.output)[:1]:
+            cause, fix = likeliest[0].cause, likeliest[0].fix
+        report.add(
+            cause, f"{title}'s matrix product on GPU {dev.index} {_how(answer)}", fix, error=True
+        )
+
+
+def _how(answer: Answer) -> str:
+    if "result" in answer.report:
+        return f"gave {answer.report['result']}, not {_RIGHT}."
+    lines = answer.output.splitlines()
+    last = next((line for line in reversed(lines) if "Error" in line), lines[-1] if lines else "")
+    return f"failed with exit code {answer.code}: {inert(last.strip())}"
