@@ -61,6 +61,9 @@ _TABLES = {
             "cudaGetDeviceCount returned {n}",
             "cudaSuccess ({n} vs. 0)",
             "cuInit returned {n}",
+            "CUDA Runtime Error: {n}",
+            "CUDA error: code {n}",
+            "cudaError_t: {n}",
             "cuInit: UNKNOWN ERROR ({n})",
             "cuInit failed: {n}",
             "CudaAPIError: [{n}]",
@@ -70,7 +73,9 @@ _TABLES = {
     **dict.fromkeys(
         (
             "cuBLAS error {n}",
+            "cuBLAS error: {n}",
             "CUBLAS failure {n}",
+            "CUBLAS_STATUS_SUCCESS ({n} vs. 0)",
             "cublasSgemm failed ({n})",
             "cublasSgemv failed ({n})",
             "cuBLAS API failed with status {n}",

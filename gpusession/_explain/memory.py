@@ -80,7 +80,7 @@ def _torch(asked: float, text: str) -> Iterator[Clue]:
         own = min((n for n in listed if pool <= n <= pool + 3 * _CONTEXT), default=pool + _CONTEXT)
     others = max(total - free - own, 0)
     figures = f"PyTorch asked for {_show(asked)} with {_show(free)} of {_show(total)} free"
-    if cap and asked <= free and pool + asked > 0.9 * cap:
+    if cap and pool + asked <= total and (asked <= free or pool + asked > cap):
         yield Clue(OWN_MEMORY, 97, f"{figures}, but only {_show(cap)} allowed", _LARGER_CAP)
         return
     figures += f", holding {_show(pool)} itself; others held about {_show(others)}"

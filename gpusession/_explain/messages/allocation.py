@@ -1,0 +1,111 @@
+"""An allocation failed."""
+
+from ..causes import CONTENTION, OWN_MEMORY
+from .rule import Rule
+
+RULES = (
+    # The allocator ran dry. Whose memory it was is for `memory` to say, where there are figures.
+    Rule(
+        {OWN_MEMORY: 62, CONTENTION: 45},
+        (
+            "CUDA out of memory",
+            "OOM when allocating",
+            "Tried to allocate {size} (GPU",
+            "Tried to allocate {size}. GPU",
+            "ran out of memory trying to allocate {size} (rounded",
+            "ran out of memory trying to allocate {size}. Current",
+            "ran out of memory trying to allocate {size}. See",
+            "Out of memory while trying to allocate",
+            "Out of memory allocating {n}",
+            "RESOURCE_EXHAUSTED: Out of memory",
+            "Resource exhausted: Out of memory",
+            "RESOURCE_EXHAUSTED: Failed to allocate",
+            "ResourceExhaustedError: ... failed to allocate memory",
+            "Failed to allocate request for",
+            "Dst tensor is not initialized",
+            "torch.OutOfMemoryError",
+            "cuda.OutOfMemoryError",
+            "cuda.memory.OutOfMemoryError",
+            "OutOfMemoryError: Allocation on device",
+            "would exceed allowed memory",
+            "Error allocating {n} bytes of device memory",
+            "Failed to allocate memory for requested buffer",
+            "is smaller than requested bytes of",
+            "std::bad_alloc: out_of_memory",
+            "cuMemAlloc failed: out of memory",
+            "cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY",
+            "cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY",
+            "cudaMalloc failed: out of memory",
+            "cudaSuccess (2 vs. 0)",
+            "cudaMalloc retry failed",
+            "cudaMalloc: out of memory",
+            "CUDA failed with error out of memory",
+            "MemoryError: Error allocating",
+            "OutOfMemoryError: out of memory to allocate",
+            "Unable to allocate GPU memory",
+            "CUFFT_ALLOC_FAILED",
+            "No available memory for the cache blocks",
+            "larger than the maximum number of tokens that can be stored in KV cache",
+            "larger than the available KV cache memory",
+        ),
+    ),
+    Rule(
+        {OWN_MEMORY: 57, CONTENTION: 54},
+        (
+            "cuda runtime error (2)",
+            "cudaErrorMemoryAllocation",
+            "CUDA failure 2: out of memory",
+            "CUDA failure 'out of memory'",
+            "Cuda failure 2 'out of memory'",
+            "CUDA Runtime (out of memory)",
+            "CUDA: out of memory",
+            "(2) : out of memory",
+            "GPUassert: out of memory",
+            "GpuArrayException: ... out of memory",
+            "CUDA Runtime Error: out of memory",
+            "GPU out of memory",
+            "Out of GPU memory",
+        ),
+    ),
+    # The driver itself refused, which mostly happens before the job holds anything.
+    Rule(
+        {CONTENTION: 58, OWN_MEMORY: 52},
+        (
+            "CUDA error: out of memory",
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "CNMEM_STATUS_OUT_OF_MEMORY",
+            "Error 2: out of memory",
+            "Status: out of memory",
+        ),
+    ),
+    # There was no room even for a context.
+    Rule(
+        {CONTENTION: 78, OWN_MEMORY: 35},
+        (
+            "cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
+            "cuDevicePrimaryCtxRetain results in CUDA_ERROR_OUT_OF_MEMORY",
+            "cuDevicePrimaryCtxRetain failed: out of memory",
+            "cuCtxCreate failed: out of memory",
+            "cuCtxCreate: CUDA_ERROR_OUT_OF_MEMORY",
+            "cuCtxCreate results in CUDA_ERROR_OUT_OF_MEMORY",
+            "cuInit: CUDA_ERROR_OUT_OF_MEMORY",
+            "Context: CUDA_ERROR_OUT_OF_MEMORY",
+            "cudaMemGetInfo ... CUDA error: out of memory",
+            "implicit initialization on GPU:{n} failed. Status: out of memory",
+            "mem_get_info ... CUDA error: out of memory",
+            "set_device ... CUDA error: out of memory",
+        ),
+    ),
+    Rule(
+        {OWN_MEMORY: 90},
+        ("Tried to allocate more than 1EB",),
+    ),
+    Rule(
+        {CONTENTION: 88, OWN_MEMORY: 35},
+        (
+            "on startup is less than desired GPU memory utilization",
+            "Error in memory profiling. Initial free memory",
+            "The memory capacity is unbalanced",
+        ),
+    ),
+)

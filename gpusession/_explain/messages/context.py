@@ -1,0 +1,48 @@
+"""What a log shows of its surroundings."""
+
+from ..causes import CONTENTION, DRIVER, EXCLUSIVE, FORK, VISIBILITY
+from .rule import Rule
+
+RULES = (
+    # Healthy runs print these too. They count only for a cause that a failure already suggests.
+    Rule(
+        {EXCLUSIVE: 90},
+        (
+            "Exclusive_Process",
+            "Exclusive_Thread",
+            "MiB | {n}% E. Process",
+            "MiB | {n}% E. Thread",
+            "Compute Mode : Prohibited",
+        ),
+    ),
+    Rule(
+        {FORK: 80},
+        (
+            "multiprocessing/popen_fork.py",
+            "ForkPoolWorker",
+            "ForkProcess-",
+            "in DataLoader worker process",
+            "os.fork() was called",
+            "could not retrieve CUDA device count",
+        ),
+    ),
+    Rule(
+        {VISIBILITY: 78},
+        (
+            "/dev/nvidia0 does not exist",
+            "/proc/driver/nvidia/version does not exist",
+            'CUDA_VISIBLE_DEVICES="-1"',
+        ),
+    ),
+    Rule(
+        {DRIVER: 60},
+        (
+            "which is older than the ptxas CUDA version",
+            "which is older than the PTX compiler version",
+        ),
+    ),
+    Rule(
+        {CONTENTION: 68},
+        ("Started server with target: grpc:",),
+    ),
+)
