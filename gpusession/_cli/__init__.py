@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -19,6 +18,7 @@ _COMMANDS = {
     "status": "show the GPUs, their leases and the queue",
     "doctor": "examine the machine and an environment",
     "explain": "name the likely cause of a GPU error in a log",
+    "spark-discover": "print the GPUs as Spark's resource JSON",
 }
 
 
@@ -51,16 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except KeyboardInterrupt:
-        return die_of(signal.SIGINT)
+        from .._host.native import system
 
-
-def die_of(number: int) -> int:
-    """End as the signal would have ended us. A shell stops a loop only for that, not for 130."""
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if number != signal.SIGKILL:
-            signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-    return 128 + number
+        return system.exit_interrupted()

@@ -16,9 +16,10 @@ from .._core.request import parse_request
 from .._core.sizes import GiB, MiB, allowance, show
 from .._host import console, mps
 from .._host.command import Command
+from .._host.native import system
 from .._session import Session, open_session
 from ..errors import GpuSessionError, InvalidRequestError
-from . import _foresight, die_of
+from . import _foresight
 
 FAILURE = 125
 _CANNOT_RUN, _NOT_FOUND = 126, 127
@@ -42,7 +43,7 @@ def execute(options: argparse.Namespace) -> int:
     if not words:
         raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
     if shutil.which(words[0]) is None:  # Known before a wait of hours, not after it.
-        there = os.sep in words[0] and os.path.exists(words[0])
+        there = os.path.dirname(words[0]) and os.path.exists(words[0])
         problem = "not executable" if there else "command not found"
         console.say(f"{words[0]}: {problem}.{_foresight.hint(words[0])}")
         return _CANNOT_RUN if there else _NOT_FOUND
@@ -66,7 +67,8 @@ def execute(options: argparse.Namespace) -> int:
     if options.strict and not session.simulated and session.usage().current is None:
         note = session.usage().note
         session.release()
-        raise InvalidRequestError(f"--strict cannot work: {note}.", fix="Use --mps, or neither.")
+        fix = "Use --mps, or neither." if mps.EXISTS else "Leave it out."
+        raise InvalidRequestError(f"--strict cannot work: {note}.", fix=fix)
     try:
         command = Command(words, keep_open=[*tenure.entry.descriptors, *mps.descriptors()])
     except OSError as error:
@@ -79,7 +81,7 @@ def execute(options: argparse.Namespace) -> int:
         code = _watch(command, session, strict=options.strict)
         tenure.end_with_process()
         console.say(_summary(session, failed=code != 0))
-    return code if code >= 0 else die_of(-code)
+    return system.exit_as(code)
 
 
 def _watch(command: Command, session: Session, *, strict: bool) -> int:

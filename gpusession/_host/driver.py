@@ -99,13 +99,23 @@ def ask_a_child(timeout: float = 60) -> Sighting | None:
 def _loaded() -> ctypes.CDLL | None:
     global _library
     if _library is None:
-        import ctypes
-
-        try:
-            _library = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
-        except OSError:
-            return None
+        _library = _find_loaded()
     return _library
+
+
+def _find_loaded() -> ctypes.CDLL | None:
+    """It never loads the library. This file also runs alone, so it serves every platform itself."""
+    import ctypes
+
+    if sys.platform == "win32":
+        # This form takes a reference, so that the library cannot be unloaded under us.
+        handle = ctypes.c_void_p()
+        ctypes.WinDLL("kernel32").GetModuleHandleExW(0, LIBRARY, ctypes.byref(handle))
+        return ctypes.CDLL(LIBRARY, handle=handle.value) if handle.value else None
+    try:
+        return ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
 
 
 def _device_count() -> int | None:

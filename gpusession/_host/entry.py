@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 from .._core import records
 from .._core.model import Lease, Waiter
-from . import witness
+from . import native, witness
 from .folder import Folder, is_at
 from .location import Location
 from .locks import Descriptor
@@ -65,7 +64,7 @@ class Entry(Generic[T]):
     def beat(self) -> None:
         if self._anchor:
             with suppress(OSError):
-                os.utime(self._anchor.fd)
+                native.descriptors.touch(self._anchor.fd)
 
     def hide(self, folder: Folder) -> None:
         """Leave the ledger without yet waking those who watch this entry."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 
 MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -15,6 +16,8 @@ touched: set[str] = set()
 
 def change(settings: Mapping[str, str | None]) -> None:
     for name, value in settings.items():
+        if sys.platform == "win32" and (name, value) == ("CUDA_VISIBLE_DEVICES", ""):
+            value = "-1"  # Windows takes an empty value to mean unset, which shows every GPU.
         _changes[name] = (original(name), value)
         put(name, value)
 

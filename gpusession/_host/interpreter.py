@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._boot import _gpusession_probe as probe
+from .native import system
 
 
 class Answer(NamedTuple):
@@ -29,7 +29,7 @@ class Question:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
-                [python, probe.__file__, *arguments],
+                [system.program(python), probe.__file__, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -59,8 +59,7 @@ class Question:
 
     def _end(self) -> None:
         if self._process.returncode is None:
-            with suppress(OSError, AttributeError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            system.kill_group(self._process.pid)
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):  # One that is stuck in the driver never ends.
                 self._process.wait(5)

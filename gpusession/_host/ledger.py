@@ -17,6 +17,7 @@ from .entry import Entry
 from .folder import Folder, fresh_id, is_at
 from .location import SETTING, Location
 from .locks import Descriptor
+from .native import descriptors, system
 from .scan import Contents, scan, unregistered
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _ADVICE = {
     errno.ENOSPC: "Free some space on its disk",
     errno.EDQUOT: "Free some of this user's quota",
     errno.EROFS: "Mount it writable",
-    errno.EACCES: "Give it mode 0777 and its file `lock` 0666, in a folder that all can enter",
+    errno.EACCES: system.HOW_TO_SHARE,
     errno.ELOOP: "Remove the link: links there are never followed",
     errno.ENOTDIR: "Remove the file or link that has its name",
     errno.EMFILE: "Close some files in this process, or raise `ulimit -n`",
@@ -167,7 +168,7 @@ class Ledger:
         stamp, since, pause = b"", time.monotonic(), 0.0001
         while not lock.try_lock():
             self._check_still_there(lock)
-            now, seen = time.monotonic(), os.pread(lock.fd, _STAMP, 0)
+            now, seen = time.monotonic(), descriptors.read_start(lock.fd, _STAMP)
             if seen != stamp:
                 stamp, since = seen, now
             stuck = _holder(stamp) if now - since > _STUCK else None
@@ -182,9 +183,8 @@ class Ledger:
         self._check_still_there(lock)
         if found.st_nlink == 1:  # A planted hard link must not make us write to another file.
             with suppress(OSError):
-                os.pwrite(
-                    lock.fd, f"{os.getpid()} {os.getuid()} {fresh_id()}".encode().ljust(_STAMP), 0
-                )
+                mine = f"{os.getpid()} {system.uid()} {fresh_id()}"
+                descriptors.write_start(lock.fd, mine.encode().ljust(_STAMP))
 
     def _check_still_there(self, lock: Descriptor) -> None:
         if not is_at(lock.fd, self.location, _LOCK):
@@ -197,11 +197,5 @@ def _close_all(opened: list[Folder | Descriptor]) -> None:
 
 
 def _holder(stamp: bytes) -> str:
-    import pwd
-
     pid, uid, *_ = *records.inert(stamp.decode(errors="replace")).split(), "", ""
-    if not pid.isdigit():
-        return "an unknown process"
-    with suppress(KeyError, ValueError, OverflowError):
-        return f"pid {pid} of {pwd.getpwuid(int(uid)).pw_name}"
-    return f"pid {pid} of uid {uid}"
+    return system.describe(pid, uid) if pid.isdigit() else "an unknown process"

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from ..errors import InvalidRequestError
 from . import console
+from .native import system
 
 SETTING = "GPUSESSION_DIR"
-_PREPARED = "/run/gpusession"
-_DEFAULT = "/tmp/gpusession"  # Not TMPDIR, which differs from user to user and from job to job.
+_PREPARED, _DEFAULT = system.PREPARED_LEDGER, system.DEFAULT_LEDGER
 
 
 class Location(NamedTuple):
@@ -28,7 +28,8 @@ class Location(NamedTuple):
 def locate() -> Location:
     chosen = os.environ.get(SETTING)
     if not chosen:
-        return Location(os.path.realpath(_PREPARED) if os.path.exists(_PREPARED) else _DEFAULT)
+        prepared = _PREPARED != _DEFAULT and os.path.exists(_PREPARED)
+        return Location(os.path.realpath(_PREPARED) if prepared else _DEFAULT)
     if not os.path.isabs(chosen):
         raise InvalidRequestError(
             f"{SETTING}={chosen!r} is not an absolute path.",

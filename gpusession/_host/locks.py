@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from filelock import lock_descriptor, unlock_descriptor
+from .native import descriptors
 
 _open: set[Descriptor] = set()
 #: Held across a fork, so that no descriptor is copied between its opening and its listing.
@@ -26,11 +25,11 @@ class Descriptor:
 
     def try_lock(self) -> bool:
         self._locked = True  # First, in case Ctrl-C comes between the lock and our note of it.
-        return lock_descriptor(self.fd, blocking=False)
+        return descriptors.try_lock(self.fd)
 
     def unlock(self) -> None:
         if self._locked and self.fd >= 0:
-            unlock_descriptor(self.fd)
+            descriptors.unlock(self.fd)
             self._locked = False
 
     def close(self) -> None:
@@ -54,11 +53,7 @@ def is_held(fd: int) -> bool:
 
     The test is a shared lock, so that two testers do not mistake each other for the holder.
     """
-    try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
-    return False
+    return not descriptors.try_shared_lock(fd)
 
 
 def _in_child() -> None:

@@ -18,8 +18,10 @@ from . import driver, locks, mps_steward
 from .environment import MPS_PIPES as PIPES
 from .environment import mps_pipes
 from .locks import Descriptor
+from .native import system
 
 LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+EXISTS = sys.platform == "linux"
 _PRIVATE = "/tmp/gpusession-mps-"
 _LEAST_DRIVER = 495  # The first with a memory limit.
 _PATIENCE = 20
@@ -30,13 +32,15 @@ _membership: Descriptor | None = None
 
 def check_possible(cards: Sequence[Card], driver_version: str | None) -> None:
     """What can be known before waiting for room."""
+    if not EXISTS:
+        raise _unusable("NVIDIA makes MPS only for Linux")
     if driver.started():
         raise ReselectionError(
             "mps=True cannot take effect: CUDA has already started in this process, and reads "
             "MPS's limit only once.",
             fix="Call acquire() with the final size before anything touches CUDA.",
         )
-    if sys.platform != "linux" or shutil.which(mps_steward.CONTROL) is None:
+    if shutil.which(mps_steward.CONTROL) is None:
         raise _unusable(f"{mps_steward.CONTROL} is not on the PATH. It comes with the Linux driver")
     major = (driver_version or "").partition(".")[0]
     if major.isdigit() and int(major) < _LEAST_DRIVER:
@@ -54,7 +58,7 @@ def join(budgets: Mapping[str, int]) -> dict[str, str]:
             pipes.startswith(_PRIVATE) and mps_steward.ask(pipes, "get_server_list") is not None
         )
         key = zlib.crc32(",".join(sorted(budgets)).encode())
-        pipes = pipes if inherited else f"{_PRIVATE}{os.getuid()}-{key:08x}"
+        pipes = pipes if inherited else f"{_PRIVATE}{system.uid()}-{key:08x}"
         try:
             _attend(pipes, list(budgets))
         except OSError as error:
@@ -92,7 +96,7 @@ def _attend(folder: str, uuids: Sequence[str]) -> None:
     global _membership
     os.makedirs(folder, mode=0o700, exist_ok=True)
     found = os.lstat(folder)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != system.uid() or found.st_mode & 0o022:
         raise _unusable(f"{folder} is not a folder that only this user can write to")
     if not descriptors():
         _membership = Descriptor(lambda: mps_steward.open_lock(folder, mps_steward.CLIENTS))

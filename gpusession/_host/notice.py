@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import console
+from .native import system
 
 #: Where a worker process sends its message, for its parent to show or not.
 relay: Callable[[str, Sequence[str], str], None] | None = None
@@ -65,6 +66,7 @@ class Notice:
 
 def _terminal_width() -> int | None:
     with suppress(AttributeError, OSError, ValueError):
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        dumb = os.environ.get("TERM") == "dumb" or not system.TERMINALS_KNOW_ESCAPES
+        if sys.stderr.isatty() and not dumb:
             return os.get_terminal_size(sys.stderr.fileno()).columns or 80
     return None

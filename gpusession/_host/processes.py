@@ -3,47 +3,30 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 
 from .._core.accounting import STRAY
 from .._core.model import Holder, Lease, Process, Reading
-
-_HOST_NAMESPACE = 0xEFFFFFFC  # The kernel gives the first PID namespace this fixed inode.
-
-
-def on_host() -> bool:
-    """Whether our PIDs are the ones that NVML reports."""
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino == _HOST_NAMESPACE
-    except OSError:
-        return sys.platform != "linux"
+from .native import system
 
 
 def me(label: str | None) -> Holder:
-    import pwd
-
-    uid = os.getuid()
-    try:
-        user = pwd.getpwuid(uid).pw_name
-    except KeyError:  # Containers often run as a number that has no name.
-        user = f"uid {uid}"
-    return Holder(os.getpid(), user, uid, on_host(), label)
+    return Holder(os.getpid(), system.user(), system.uid(), system.on_host(), label)
 
 
 def are_ours(reading: Reading) -> bool:
     """Whether the process list can be believed. Some sandboxes pass for the host, so look at it."""
-    if not on_host():
+    if not system.on_host():
         return False
     computing = [p.pid for p in reading.processes if p.kind == "compute"]
     if computing:
-        return any(map(_exists, computing))
+        return system.any_exists(computing)
     return reading.unified or reading.used - sum(p.memory or 0 for p in reading.processes) <= STRAY
 
 
 def attribute(reading: Reading, leases: Sequence[Lease]) -> Reading:
     """Give each process to the nearest of itself and its ancestors that holds this card."""
-    if not reading.processes or not on_host():
+    if not reading.processes or not system.on_host():
         return reading
     here = [lease for lease in leases if reading.card.uuid in lease.parts]
     # Of one process's entries the innermost wins: under `run` it also holds their parent.
@@ -82,13 +65,3 @@ def _name_and_parent(pid: int) -> tuple[str, int]:
         return head.partition(b"(")[2].decode(errors="replace"), int(tail.split()[1])
     except (OSError, IndexError, ValueError):
         return "", 0
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
-    except (ProcessLookupError, OverflowError):
-        return False
-    except OSError:
-        return True
-    return pid != 0

@@ -14,11 +14,12 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from .location import Location
 from .locks import Descriptor
 
-if sys.platform == "linux":
+if TYPE_CHECKING or sys.platform == "linux":
     import fcntl
 
 _FLOCK = struct.Struct("hhqqi4x")

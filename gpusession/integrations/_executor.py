@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import os
-import select
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import connection
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -24,7 +24,7 @@ from .._host import environment
 from .._host.notice import Notice
 from .._host.threads import Background
 from .._selection import check_installed
-from ..errors import GpuSessionError
+from ..errors import GpuSessionError, IncompatibleError
 from . import _worker
 from ._worker import Worker, pack
 
@@ -72,6 +72,11 @@ class Executor(concurrent.futures.Executor):
         mps: bool = False,
         progress: bool = False,
     ) -> None:
+        if os.name == "nt":  # Its workers are tied to their parent by pipes and process groups.
+            raise IncompatibleError(
+                "Executor does not work on Windows.",
+                fix="Start a process for each task, and call acquire() in it.",
+            )
         self._request = parse_request(
             mem,
             frameworks=ADAPTERS,
@@ -113,7 +118,8 @@ class Executor(concurrent.futures.Executor):
             starting = self._bell is None
             if starting:
                 self._bell = os.pipe()
-                os.set_blocking(self._bell[1], False)
+                if sys.platform != "win32":
+                    os.set_blocking(self._bell[1], False)
                 self._idle.clear()
                 _busy.add(self)
         self._thread.start() if starting else self._wake()
@@ -158,10 +164,8 @@ class Executor(concurrent.futures.Executor):
             return
         assert self._bell is not None
         workers = {worker.fileno(): worker for worker in [*self._waiting, *self._running]}
-        poller = select.poll()
-        for fd in (self._bell[0], *workers):
-            poller.register(fd, select.POLLIN)
-        for fd, _ in poller.poll(1000):
+        for fd in connection.wait([self._bell[0], *workers], 1):
+            assert isinstance(fd, int)
             self._hear(workers[fd]) if fd in workers else os.read(fd, 65536)
         for worker, task in list(self._running.items()):
             if self._aborted or (task.answered and time.monotonic() > task.answered):

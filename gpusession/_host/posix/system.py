@@ -1,0 +1,99 @@
+"""Users, processes and shared places."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+
+assert sys.platform != "win32"
+
+#: The ledger if an administrator has made it, and otherwise.
+PREPARED_LEDGER = "/run/gpusession"
+DEFAULT_LEDGER = "/tmp/gpusession"  # Not TMPDIR, which differs by user and by job.
+HOW_TO_SHARE = "Give it mode 0777 and its file `lock` 0666, in a folder that all can enter"
+TERMINALS_KNOW_ESCAPES = True
+
+_HOST_NAMESPACE = 0xEFFFFFFC  # The kernel gives the first PID namespace this fixed inode.
+
+
+def uid() -> int:
+    return os.getuid()
+
+
+def user() -> str:
+    return _name(uid())
+
+
+def describe(pid: str, uid: str) -> str:
+    """A process, from what it wrote about itself."""
+    with suppress(ValueError):
+        return f"pid {pid} of {_name(int(uid))}"
+    return f"pid {pid} of uid {uid}"
+
+
+def on_host() -> bool:
+    """Whether our PIDs are the ones that NVML reports."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _HOST_NAMESPACE
+    except OSError:
+        return sys.platform != "linux"
+
+
+def any_exists(pids: list[int]) -> bool:
+    """Whether one of the processes that NVML lists is to be found here."""
+    return any(map(_exists, pids))
+
+
+def kill_group(leader: int) -> None:
+    import signal
+
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def exit_as(code: int) -> int:
+    """The status to exit with after a child's *code*. For a signal, we die of it instead.
+
+    A shell stops a loop only for that, not for 130.
+    """
+    if code >= 0:
+        return code
+    import resource
+    import signal
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if -code != signal.SIGKILL:
+        signal.signal(-code, signal.SIG_DFL)
+    os.kill(os.getpid(), -code)
+    return 128 - code
+
+
+def exit_interrupted() -> int:
+    import signal
+
+    return exit_as(-signal.SIGINT)
+
+
+def program(word: str) -> str:
+    """What to start for a command's first word. Here `exec` searches as the shell does."""
+    return word
+
+
+def _name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):  # Containers often run as a number that has no name.
+        return f"uid {uid}"
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
+    except (ProcessLookupError, OverflowError):
+        return False
+    except OSError:
+        return True
+    return pid != 0
