@@ -1,5 +1,6 @@
 """``python tasks.py test`` runs the default sessions; ``-s NAME`` or ``-t heavy`` picks others."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -104,6 +105,31 @@ def legacy(session):
             session.run(*command, "--ignore-installed", env=env, external=True, silent=True)
     session.env.update(env)
     pytest(session, "-n", "2", "tests/frameworks/test_old_stacks.py")
+
+
+@nox.session(tags=["heavy"])
+def spark(session):
+    """Real executors on this machine, with stand-in GPUs."""
+    if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
+        session.error("Spark needs Java 17 or later. On Debian: apt install default-jre-headless")
+    install(session, "test", "-e", ".[spark]", "pandas", "pyarrow")
+    pytest(session, "tests/frameworks/test_spark.py")
+
+
+@nox.session(tags=["heavy"])
+def slurm(session):
+    """A real one-node Slurm in namespaces of its own. It needs root."""
+    if not shutil.which("slurmctld"):
+        session.skip("Slurm is not installed. On Debian: apt install slurmctld slurmd slurm-client")
+    install(session, "test")
+    pytest(session, "tests/frameworks/test_real_slurm.py")
+
+
+@nox.session(tags=["heavy"])
+def windows(session):
+    """Locks, crashes and the queue under Wine."""
+    install(session, "test")
+    session.run("python", "tests/windows/wine.py", str(session.cache_dir.absolute() / "wine"))
 
 
 @nox.session(tags=["heavy"])

@@ -20,7 +20,7 @@ from ._core.sizes import Size
 from ._host import console, driver
 from ._host.machine import Machine
 from ._host.nvml import Unavailable
-from ._schedulers import torchrun
+from ._schedulers import containers, slurm, torchrun
 from .errors import (
     GpuSessionError,
     IncompatibleError,
@@ -69,11 +69,12 @@ def machine_for(request: Request) -> Machine | None:
     try:
         machine = Machine()
     except Unavailable as failure:
-        if failure.cause != "no_driver":
+        denied = failure.cause == "no_access" and slurm.job()
+        if failure.cause != "no_driver" and not denied:
             raise failure.error from None
         problem, fix = failure.error.problem, failure.error.fix
     else:
-        value = os.environ.get(_VISIBLE)
+        value = slurm.device_list(machine.cards)
         hidden = value is not None and visibility.names_no_gpu(value) and not driver.started()
         if machine.simulated or (machine.cards and not hidden):
             return machine
@@ -81,6 +82,12 @@ def machine_for(request: Request) -> Machine | None:
             problem, fix = f"{_VISIBLE}={value!r} hides every GPU.", "Unset it, if they are yours."
         else:
             problem, fix = "The NVIDIA driver finds no GPU.", "Check `nvidia-smi`."
+    if (
+        slurm.job()
+        and visibility.names_no_gpu(slurm.device_list(()) or "")
+        and not os.environ.get("SLURM_JOB_GPUS")
+    ):
+        problem, fix = f"Slurm job {slurm.job()} was given no GPU.", slurm.NO_GPU
     if not request.cpu_fallback:
         other_ways = "To run without one, pass fallback='cpu' or set GPUSESSION_SIMULATE=4x24GiB."
         raise NoGpuError(problem, fix=f"{fix} {other_ways}")
@@ -158,7 +165,7 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
         if card.fault:
             cause, detail = "fault", card.fault
         elif card not in shown:
-            cause, detail = "hidden", f"hidden by {_VISIBLE}={os.environ.get(_VISIBLE)!r}"
+            cause, detail = "hidden", _hidden_by(card, machine.cards)
         elif card.parent and request.count > 1:
             cause, detail = "mig", "a process can use only one MIG slice"
         elif doom := _doom(known, card, cuda):
@@ -174,6 +181,13 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
     if len(cards) < request.count:
         raise _never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
     return Selection(cards, passed_over)
+
+
+def _hidden_by(card: Card, cards: Sequence[Card]) -> str:
+    if slurm.job():
+        return f"not given to Slurm job {slurm.job()}"
+    name = _VISIBLE if card in containers.allowed(cards) else containers.SETTING
+    return f"hidden by {name}={os.environ.get(name)!r}"
 
 
 def _known_builds(request: Request, caps: Caps) -> list[dict[str, Any]]:
@@ -197,13 +211,23 @@ def _doom(known: Sequence[dict[str, Any]], card: Card, cuda: object) -> tuple[st
 
 
 def inherited(cards: Sequence[Card]) -> Sequence[Card]:
-    """The cards that ``CUDA_VISIBLE_DEVICES`` allows."""
-    value = os.environ.get(_VISIBLE)
+    """The cards that ``CUDA_VISIBLE_DEVICES``, a Slurm job and a container's list allow."""
+    permitted = containers.allowed(cards)
+    return [card for card in _listed(cards) if card in permitted]
+
+
+def _listed(cards: Sequence[Card]) -> Sequence[Card]:
+    value = slurm.device_list(cards)
     if value is None:
         return cards
     if not visibility.uses_indices(value) or visibility.names_no_gpu(value):
         return visibility.visible(value, cards)
-    order = visibility.cuda_order(cards, os.environ.get("CUDA_DEVICE_ORDER"))
+    # Slurm numbers by bus, whatever CUDA would make of its list.
+    setting = "PCI_BUS_ID" if slurm.job() else os.environ.get("CUDA_DEVICE_ORDER")
+    order = visibility.cuda_order(cards, setting)
+    if order is None and slurm.job() and not any(card.parent for card in cards):
+        # A cgroup's renumbering leaves out the cards that it denies; a lost card keeps its number.
+        order = [card for card in cards if "Permission" not in (card.fault or "")]
     if order is not None:
         return visibility.visible(value, order)
     seen = driver.ask_a_child()
@@ -355,7 +379,7 @@ def _never(request: Request, why: Sequence[Reason], gist: str, machine: Machine)
     causes = {reason.cause for reason in why}
     if "too_small" in causes:
         fix = "Ask for less memory."
-    elif "hidden" in causes:
+    elif "hidden" in causes and not slurm.job():
         fix = (
             f"gpusession only narrows {_VISIBLE}: unset or widen it, if the GPUs are yours to use."
         )

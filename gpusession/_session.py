@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import TracebackType
@@ -21,7 +21,9 @@ from ._core.request import Request, parse_request, parse_timeout
 from ._core.sizes import Size, allowance, parse_mem, show
 from ._core.tables import Table
 from ._host import console, driver, environment, keeper, location, processes
-from ._schedulers import torchrun
+from ._host.machine import Machine
+from ._schedulers import spark, torchrun
+from ._scheduling import IdleWorker, scheduled
 from ._selection import LEASE, Selection
 from ._tenure import Tenure
 from .errors import AcquireTimeoutError, IncompatibleError, InvalidRequestError
@@ -37,6 +39,7 @@ class _Process:
         self.session: Session | None = None
         #: What a released session still holds on its GPUs.
         self.leftovers: Tenure | None = None
+        self.look_after_leftovers: Callable[[], None] | None = None
 
 
 _process = _Process()
@@ -114,6 +117,7 @@ def acquire(
 def open_session(request: Request) -> Session:
     with _alone(request.timeout) as left:
         request = request._replace(timeout=left)
+        _end_with_its_task()
         session = _process.session
         if session is None:
             session = _begin(request)
@@ -140,6 +144,11 @@ def _begin(request: Request) -> Session:
         environment.change(_ON_THE_CPU)
         _process.session = Session(request, None, Selection(()))
         return _process.session
+    with scheduled(machine, request, fresh=LEASE not in os.environ) as request:
+        return _claim(machine, request)
+
+
+def _claim(machine: Machine, request: Request) -> Session:
     if not machine.simulated:
         _selection.guard_fork()
         location.warn_if_private(machine.ledger.location)
@@ -174,7 +183,7 @@ def _begin(request: Request) -> Session:
         session._configure()
         if not request.growth and not machine.simulated:
             session._take_budget()
-        keeper.keep(tenure.upkeep)
+        keeper.keep(lambda: None if _end_with_its_task() else tenure.upkeep())
         _process.session = session
     except BaseException:
         tenure.end()
@@ -185,12 +194,25 @@ def _begin(request: Request) -> Session:
             _mps().leave()
         CAPS.enforce(before[1] or Plan.inherited())
         _children.pin_changed(live=False)
-        keeper.keep(_process.leftovers.upkeep if _process.leftovers else None)
+        keeper.keep(_process.look_after_leftovers)
         raise
-    _process.leftovers = None
+    _process.leftovers = _process.look_after_leftovers = None
     if leftovers:
         leftovers.end()
     return session
+
+
+def _end_with_its_task() -> bool:
+    """A Spark worker outlives its task, and must not keep that task's lease."""
+    session, lock = _process.session, _process.lock
+    if session is None or session._spark_task in (None, spark.attempt()):
+        return False
+    if lock.acquire(blocking=False):  # Whoever has it may be waiting for the keeper to stop.
+        try:
+            session.release()
+        finally:
+            lock.release()
+    return True
 
 
 class Session:
@@ -199,6 +221,7 @@ class Session:
     def __init__(self, request: Request, tenure: Tenure | None, selection: Selection) -> None:
         self._request = request
         self._selection = selection
+        self._spark_task = spark.attempt()
         self._tenure = tenure
         #: Open `with` blocks by thread; and calls of `acquire` outside them that none has taken up.
         self._entered: Counter[int] = Counter()
@@ -401,7 +424,8 @@ class Session:
 
     def _reenter(self, request: Request) -> None:
         if self._tenure:
-            _selection.guard_same_gpus(self._tenure.machine, request, self._visible)
+            with scheduled(self._tenure.machine, request, fresh=False) as assigned:
+                _selection.guard_same_gpus(self._tenure.machine, assigned, self._visible)
         old = self._request
         self._change(
             old._replace(
@@ -447,8 +471,12 @@ class Session:
                 adapter.free_cache()
             except RuntimeError as error:  # After a GPU fault; that error is the one to show.
                 console.say(f"{adapter.title}'s cache could not be freed: {error}")
-        _process.leftovers = tenure.leftovers()
-        keeper.keep(_process.leftovers.upkeep)
+        leftovers = _process.leftovers = tenure.leftovers()
+        in_spark_worker = self._spark_task is not None
+        _process.look_after_leftovers = (
+            IdleWorker(leftovers) if in_spark_worker else leftovers.upkeep
+        )
+        keeper.keep(_process.look_after_leftovers)
 
 
 def _mps() -> Any:

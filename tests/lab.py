@@ -23,7 +23,18 @@ from gpusession import acquire, current, status
 from standin import GiB, MiB, cuda
 """
 #: Settings of the developer's own shell that would change what the tests see.
-FOREIGN = ("CUDA_", "GPUSESSION_", "XLA_", "CUPY_", "TF_", "PYTORCH_", "SLURM_", "JAX_", "LOCAL_")
+FOREIGN = (
+    "CUDA_",
+    "GPUSESSION_",
+    "XLA_",
+    "CUPY_",
+    "TF_",
+    "PYTORCH_",
+    "SLURM_",
+    "JAX_",
+    "LOCAL_",
+    "NVIDIA_VISIBLE",
+)
 
 needs_host_pids = pytest.mark.skipif(
     sys.platform != "linux" or os.stat("/proc/self/ns/pid").st_ino != 0xEFFFFFFC,

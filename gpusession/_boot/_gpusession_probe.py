@@ -38,6 +38,7 @@ with v1.Graph().as_default():
         a = v1.placeholder("float32", [256, 256])
         product = v1.matmul(a, a)
     session = v1.Session(config=v1.ConfigProto(allow_soft_placement=False))
+    list_libraries()  # It loads them only now.
     result = float(session.run(product, {a: [[1] * 256] * 256})[0, 0])
 """,
 }
@@ -93,7 +94,7 @@ def _libraries():
 
 def _try(name):
     # type: (str) -> None
-    names = {}  # type: dict[str, Any]
+    names = {"list_libraries": _libraries}  # type: dict[str, Any]
     try:
         names[name] = __import__(name)
         _libraries()  # Now as well, in case the product crashes or hangs.

@@ -65,4 +65,6 @@ def _how(answer: Answer) -> str:
         return f"gave {answer.report['result']}, not {_RIGHT}."
     lines = answer.output.splitlines()
     last = next((line for line in reversed(lines) if "Error" in line), lines[-1] if lines else "")
+    if answer.code and answer.code < 0 and "Error" not in last:
+        return f"crashed with signal {-answer.code}."
     return f"failed with exit code {answer.code}: {inert(last.strip())}"

@@ -183,7 +183,7 @@ class Executor(concurrent.futures.Executor):
             label = self._request.label or self._name_of_next()
             # The caller's own pin would confine them. But a task's tasks share its lease, since
             # tasks that fill the machine and then each wait for more would wait for ever.
-            env = dict(os.environ) if _worker.in_worker else environment.outer()
+            env = dict(os.environ) if _worker.parent else environment.outer()
             try:
                 worker = Worker(self._request._replace(owner=owner, label=label), env)
             except OSError as error:

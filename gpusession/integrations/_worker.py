@@ -30,8 +30,8 @@ from gpusession.integrations._worker import main
 main()
 """
 
-#: Whether this process is a worker.
-in_worker = False
+#: In a worker, the way to its parent.
+parent: Any = None
 
 
 class RemoteTraceback(Exception):
@@ -134,8 +134,7 @@ def pack(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
 
 
 def main() -> None:
-    global in_worker
-    in_worker = True
+    global parent
 
     import faulthandler
 

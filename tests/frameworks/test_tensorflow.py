@@ -173,3 +173,42 @@ def test_doctor_names_a_wrong_cublas_that_is_first_on_the_library_path(lab):
     code, found = doctor(lab, LD_LIBRARY_PATH=f"{library.parent}:{lab.env['LD_LIBRARY_PATH']}")
     assert code == 1
     assert f"cuBLAS 10.1.243 from {library}; it expects 12.5" in found["error library_mismatch"]
+
+
+SERVER = """
+server = {kind}.Server({{"worker": ["127.0.0.1:0"]}}, config={config})
+run = lambda nbytes: in_a_session(nbytes, server.target, {modest})
+run(MiB); None
+"""
+MODEST = "v1.ConfigProto(gpu_options=v1.GPUOptions(per_process_gpu_memory_fraction=0.4))"
+
+
+def test_two_servers_without_gpusession_fail_although_their_sessions_are_modest(build):
+    lab = build(Gpu(8 * GiB), runtime=True, context=200 * MiB)
+    start = IMPORT + SERVER.format(kind="v1.train", config=None, modest=MODEST)
+    first, second = (lab.process(TF_CPP_MIN_LOG_LEVEL="3") for _ in range(2))
+    first(start)
+    assert lab.machine.used(0) > 6 * GiB
+    second(start)
+    assert not second("fits(run, 2 * GiB)")
+
+
+def test_two_servers_with_it_both_stay_in_their_budgets(build):
+    lab = build(Gpu(8 * GiB), runtime=True, context=200 * MiB)
+    jobs = []
+    for kind, config in (("v1.train", None), ("tf.distribute", GREEDY)):
+        jobs.append(lab.holder("0.5", TF_CPP_MIN_LOG_LEVEL="3"))
+        jobs[-1].start(IMPORT + SERVER.format(kind=kind, config=config, modest=MODEST))
+    for job in jobs:
+        job.result()
+        job.start("fits(run, 2 * GiB), fits(run, 3 * GiB + 512 * MiB)")
+    assert [job.result() for job in jobs] == [(True, False)] * 2
+    assert all(lab.machine.processes(0)[job.pid] <= job("dev.memory") for job in jobs)
+    assert lab.machine.refusals == 0
+
+
+def test_the_two_server_example(build):
+    lab = build(Gpu(8 * GiB), runtime=True)
+    done = lab.run(ROOT / "examples/two_servers.py", TF_CPP_MIN_LOG_LEVEL="3")
+    assert (done.stdout.count("holds 1 GiB"), done.returncode) == (2, 0), done.stderr
+    assert 2 * GiB < lab.machine.peak(0) < 8 * GiB

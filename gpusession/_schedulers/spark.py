@@ -1,0 +1,72 @@
+"""The GPU addresses of the Spark task that this process is running."""
+
+from __future__ import annotations
+
+import glob
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .._core import visibility
+from .._core.model import Card
+from ..errors import InvalidRequestError, NoGpuError
+from . import containers
+from .assignment import Assignment
+
+AMOUNT = "spark.task.resource.gpu.amount"
+REUSE = (
+    "Spark reuses its Python workers. Decorate the function with "
+    "gpusession.integrations.spark.task, or set spark.python.worker.reuse=false."
+)
+_DISCOVERY = (
+    "Check spark.executor.resource.gpu.discoveryScript and spark.worker.resource.gpu."
+    "discoveryScript: `gpusession spark-discover` gives addresses that mean the same everywhere."
+)
+
+#: The task's amount. A worker cannot see it, so `integrations.spark.task` brings it along.
+amount: float | None = None
+
+
+def task() -> Any:
+    module = sys.modules.get("pyspark.taskcontext")
+    return module and module.TaskContext.get()
+
+
+def attempt() -> int | None:
+    """Which task is running, if any."""
+    context = task()
+    return None if context is None else int(context.taskAttemptId())
+
+
+def assignment(cards: Sequence[Card]) -> Assignment | None:
+    context = task()
+    gpus = context and (context.resources() or {}).get("gpu")
+    if not gpus:
+        return None
+    found = [_card(address, cards) for address in dict.fromkeys(gpus.addresses)]
+    share = amount if amount is not None and amount < 1 else None
+    return Assignment(f"Spark decides this task's GPUs and share: see {AMOUNT}.", found, share)
+
+
+def _card(address: str, cards: Sequence[Card]) -> Card:
+    try:
+        here = visibility.requested([int(address) if address.isdecimal() else address], cards)
+    except InvalidRequestError:
+        here = []
+    renumbered = _renumbered(address, cards)
+    if len({*here, *renumbered}) == 1:
+        return [*here, *renumbered][0]
+    what = "could mean more than one GPU" if here else "is no GPU"
+    known = ", ".join(f"{card.index} ({card.uuid[:12]})" for card in cards)
+    problem = f"Spark gave this task the address {address!r}, which {what} here: there are {known}."
+    raise NoGpuError(problem, fix=_DISCOVERY)
+
+
+def _renumbered(address: str, cards: Sequence[Card]) -> list[Card]:
+    """The card that had this number outside our container."""
+    outside = containers.host_indices()
+    if len(outside) == len(cards) and address in outside:
+        return [cards[outside.index(address)]]
+    # YARN hands out device files, which keep their numbers.
+    only_ours = len(cards) == 1 and glob.glob("/dev/nvidia[0-9]*") == [f"/dev/nvidia{address}"]
+    return list(cards) if only_ours else []

@@ -1,0 +1,180 @@
+"""Spark tasks that use a GPU, each in a fresh process.
+
+Spark reuses its Python workers, and a process that has used one GPU cannot move to another.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, TypeVar, cast
+
+import cloudpickle
+
+from .._host import environment
+from .._schedulers import spark
+from ..errors import InvalidRequestError
+from . import _worker
+
+__all__ = ["task"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: Class attributes that Spark sets in a worker, and that its task would miss in another process.
+_WORKER_STATE = {
+    ("pyspark.taskcontext", "TaskContext"): ["_taskContext"],
+    ("pyspark.taskcontext", "BarrierTaskContext"): [
+        "_taskContext",
+        "_conn_info",
+        "_port",
+        "_secret",
+    ],
+    ("pyspark", "SparkFiles"): ["_root_directory", "_is_running_on_worker"],
+}
+
+
+def task(function: F) -> F:
+    """Run each call of *function* in a fresh process, where `gpusession.acquire` always works.
+
+    There, ``acquire()`` with no ``mem`` takes ``spark.task.resource.gpu.amount`` of the task's GPU.
+    Iterators are streamed in and out, so it suits ``mapPartitions`` and pandas UDFs.
+    """
+    return cast(F, _Task(function))
+
+
+class _Task:
+    """An object, because a function at a module's top would travel by name, without the amount."""
+
+    def __init__(self, function: Callable[..., Any], amount: float | None = None) -> None:
+        functools.update_wrapper(self, function)
+        self.__signature__ = inspect.signature(function)
+        self._function, self._amount = function, amount
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Task, (self._function, self._amount or _drivers_amount())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        exchange = self._exchange(args, kwargs)
+        streams, result = next(exchange)
+        if streams:
+            return exchange
+        exchange.close()
+        return result
+
+    def _exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Yields whether the result is a stream, with the result if not; and then the stream."""
+        sent = [_Feed(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
+        call = _dumps((_serve, (self._function, sent, kwargs, self._amount, _state()), {}))
+        worker, streams = _worker.Worker(None, environment.outer()), False
+        try:
+            while (message := worker.receive())[0] != "ended":
+                kind, content = message
+                if kind == "ready":
+                    worker.send(call)
+                elif kind == "pull":
+                    worker.send(_dumps(_batch(args[content])))
+                elif kind == "streaming":
+                    streams = True
+                    yield True, None
+                elif kind == "items":
+                    yield from pickle.loads(content)
+        finally:
+            worker.end()
+        result = worker.outcome()
+        if not streams:
+            yield False, result
+
+
+class _Feed:
+    """Stands for an iterator that stays in Spark's worker."""
+
+    def __init__(self, position: int) -> None:
+        self._position = position
+
+    def items(self) -> Iterator[Any]:
+        while True:
+            _worker.parent.send(("pull", self._position))
+            batch = pickle.loads(_worker.parent.recv_bytes())
+            if not batch:
+                return
+            yield from batch
+
+
+def _serve(
+    function: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    amount: float | None,
+    state: Any,
+) -> Any:
+    spark.amount = amount
+    for owner, name, value in state:
+        setattr(owner, name, value)
+    result = function(*(a.items() if isinstance(a, _Feed) else a for a in args), **kwargs)
+    if not isinstance(result, Iterator):
+        return result
+    _worker.parent.send(("streaming", None))
+    for item in result:  # One at a time, since a generator may reuse what it has yielded.
+        _worker.parent.send(("items", cloudpickle.dumps([item])))
+    return None
+
+
+def _batch(items: Iterator[Any]) -> list[Any]:
+    """Many rows, but only one of anything that is a batch already."""
+    first = list(islice(items, 1))
+    small = first and isinstance(first[0], (int, float, str, tuple)) and not _has_arrays(first[0])
+    return first + list(islice(items, 255)) if small else first
+
+
+def _has_arrays(item: Any) -> bool:
+    return isinstance(item, tuple) and any(hasattr(part, "shape") for part in item)
+
+
+def _state() -> list[tuple[type, str, Any]]:
+    found = []
+    for (module, name), attributes in _WORKER_STATE.items():
+        owner = getattr(sys.modules.get(module), name, None)
+        found += [(owner, a, vars(owner)[a]) for a in attributes if owner and a in vars(owner)]
+    return found
+
+
+def _drivers_amount() -> float | None:
+    context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    sessions = getattr(sys.modules.get("pyspark.sql"), "SparkSession", None)
+    if context and context._active_spark_context:
+        written = context._active_spark_context.getConf().get(spark.AMOUNT)
+    else:  # Spark Connect has a session and no context.
+        session = sessions and spark.task() is None and sessions.getActiveSession()
+        written = session.conf.get(spark.AMOUNT, None) if session else None
+    return float(written) if written else None
+
+
+class _Shared:
+    """A broadcast variable's value. The variable itself can be pickled only on the driver."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing).__module__.startswith("pyspark"):
+            if type(thing).__name__ == "Broadcast":
+                return _Shared, (thing.value,)
+            if type(thing).__name__ == "Accumulator":
+                raise InvalidRequestError(
+                    "An accumulator cannot be used inside spark.task: its updates would be lost.",
+                    fix="Return the figures, and add them up outside the function.",
+                )
+        return super().reducer_override(thing)
+
+
+def _dumps(thing: Any) -> bytes:
+    data = io.BytesIO()
+    _Pickler(data).dump(thing)
+    return data.getvalue()
