@@ -56,6 +56,24 @@ def start_up(lab, driver):
         report(f"{driver}: memory added by {name}", f"{resident:.1f} MiB ({private:.1f} private)")
 
 
+def build_check(lab):
+    """What is done once for each framework, for those that are installed here."""
+    times = lab.process()("""
+        import importlib.util
+        from gpusession._boot import _gpusession_builds as builds
+        times = {}
+        for name in filter(importlib.util.find_spec, builds.TITLES):
+            site = os.path.dirname(os.path.dirname(importlib.util.find_spec(name).origin))
+            start = time.perf_counter()
+            build = builds.read(name, site)
+            [builds.judge(build, "card", (8, 6), (13, 0)) for _ in range(8)]
+            times[name] = (time.perf_counter() - start) * 1000
+        times
+    """)
+    for name, milliseconds in times.items():
+        report(f"the check of {name}'s build against 8 cards", f"{milliseconds:.1f} ms")
+
+
 def watcher(lab, driver):
     job = lab.holder("0.1", uses=2**20)
     spent = job("time.sleep(1); t = time.process_time(); time.sleep(10); time.process_time() - t")
@@ -88,6 +106,7 @@ if __name__ == "__main__":
     with lab_with([Gpu(80 * 2**30)] * 8) as lab:
         start_up(lab, "stand-in")
         watcher(lab, "stand-in")
+        build_check(lab)
         warm_claims(lab)
     with lab_with(None) as lab:
         if lab.command("status").returncode == 0:

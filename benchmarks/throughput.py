@@ -29,7 +29,7 @@ def step_cost(lab):
     """In one process, taking turns: two processes differ by more than is to be measured."""
     job = lab.process()
     job(IMPORT + "acquire(0.5); training.train(300); current().release()")
-    off = "gpusession._host.keeper.keep(None); gpusession._session.CAPS.enforce(None)\n"
+    off = "gpusession._host.keeper.keep(None); gpusession._pinning.CAPS.enforce(None)\n"
     plain, leased = [], []
     for _ in range(8):
         plain.append(sum(job(off + "training.train(1200)")[1:]))

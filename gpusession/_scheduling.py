@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ._core import accounting, placement, visibility
+from ._core.model import Snapshot
 from ._core.request import Request
 from ._core.sizes import Size
 from ._host import console
@@ -55,7 +56,7 @@ def scheduled(machine: Machine, request: Request, *, fresh: bool) -> Iterator[Re
 
 
 class IdleWorker:
-    """Ends a Spark worker between tasks if what it still holds keeps a request waiting.
+    """Ends a Spark worker that is not computing, if what it still holds keeps a request waiting.
 
     Only its exit frees a context or TensorFlow's pool. Spark starts another when it needs one.
     """
@@ -66,15 +67,18 @@ class IdleWorker:
 
     def __call__(self) -> None:
         self._leftovers.upkeep()
-        if spark.attempt() is not None:
+        attempt = spark.attempt()
+        if attempt is not None:
             self._busy_at = time.monotonic()
-        elif time.monotonic() - self._busy_at > _PATIENCE and self._in_the_way():
-            console.say("this idle Spark worker exits, since its GPU memory is needed.")
-            if spark.attempt() is None:
+        snapshot, _ = self._leftovers.machine.glance(self._leftovers.lease.parts)
+        # If its own task's process is in line, perhaps for this very memory, that attempt is lost.
+        stuck = any(waiter.holder.pid == spark.delegate for waiter in snapshot.waiters)
+        if (stuck or time.monotonic() - self._busy_at > _PATIENCE) and self._in_the_way(snapshot):
+            console.say("this Spark worker exits, since memory from an earlier task is needed.")
+            if spark.attempt() == attempt:
                 os._exit(0)
 
-    def _in_the_way(self) -> bool:
-        snapshot, _ = self._leftovers.machine.glance(self._leftovers.lease.parts)
+    def _in_the_way(self, snapshot: Snapshot) -> bool:
         rooms = accounting.rooms(snapshot)
         waiting = [w for w in snapshot.waiters if snapshot.now - w.arrival / 1e9 > _PATIENCE]
         for uuid in self._leftovers.lease.parts.keys() & rooms.keys():

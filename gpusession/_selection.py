@@ -5,34 +5,30 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
+from . import _guards
 from ._adapters.caps import OVERRIDE, Caps, read_build
 from ._boot import _gpusession_builds as builds
-from ._core import placement, reasons, visibility
-from ._core.model import Card, Lease, Reason, Want
-from ._core.queue import Verdict
+from ._core import reasons, visibility
+from ._core.model import Card, Lease, Reason
 from ._core.request import Request
 from ._core.sizes import Size
 from ._host import console, driver
 from ._host.machine import Machine
 from ._host.nvml import Unavailable
+from ._refusals import never
 from ._schedulers import containers, slurm, torchrun
 from .errors import (
-    GpuSessionError,
     IncompatibleError,
     InvalidRequestError,
     NoGpuError,
-    ReselectionError,
 )
 
 #: Children find the lease that they inherit here.
 LEASE = "GPUSESSION_LEASE"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_FINAL = ("prohibited", "too_small", "share_too_small")
 
 
 class Selection(NamedTuple):
@@ -122,14 +118,18 @@ def select(machine: Machine, request: Request, caps: Caps) -> tuple[Request, Sel
 def _visible_now(machine: Machine) -> Sequence[Card]:
     if machine.simulated:
         return machine.cards
-    return _named(driver.visible(), machine.cards) if driver.started() else inherited(machine.cards)
+    return (
+        _guards.named(driver.visible(), machine.cards)
+        if driver.started()
+        else inherited(machine.cards)
+    )
 
 
 def _for_rank(
     machine: Machine, request: Request, rank: torchrun.Rank, parent: Lease, job: Sequence[Card]
 ) -> tuple[Request, Selection]:
     own, sharers = job[rank.place(len(job))], rank.sharers(len(parent.parts))
-    guard_same_gpus(machine, request._replace(devices=None), job)
+    _guards.guard_same_gpus(machine, request._replace(devices=None), job)
     size = request.size
     if size.whole and sharers > 1:  # All of it would leave the others waiting for ever.
         size = Size(nbytes=parent.parts[own.uuid].budget // sharers)
@@ -155,7 +155,7 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
         None if request.devices is None else visibility.requested(request.devices, machine.cards)
     )
     if not machine.simulated and driver.started():
-        return Selection(_bound(machine, request, asked, caps), bound=True)
+        return Selection(_guards.bound(machine, request, asked, caps), bound=True)
 
     shown = machine.cards if machine.simulated else inherited(machine.cards)
     passed_over, cards, fixes = [], [], []
@@ -179,7 +179,7 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
         problem = f"The framework cannot use {'enough of the' if cards else 'any'} GPUs here."
         raise IncompatibleError(problem, passed_over, f"{fixes[0]} {OVERRIDE}")
     if len(cards) < request.count:
-        raise _never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
+        raise never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
     return Selection(cards, passed_over)
 
 
@@ -237,155 +237,4 @@ def _listed(cards: Sequence[Card]) -> Sequence[Card]:
             "could not be started to ask.",
             fix="List UUIDs there (see `nvidia-smi -L`), or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
         )
-    return _named(seen.uuids, cards)
-
-
-class Check:
-    """Called with each refusal. It raises if no amount of waiting could help."""
-
-    def __init__(
-        self, machine: Machine, request: Request, selection: Selection, want: Want
-    ) -> None:
-        self._machine, self._request, self._selection = machine, request, selection
-        self._want = want
-        self._hopeless_since: float | None = None
-        self._possible_at: float | None = None
-
-    def __call__(self, verdict: Verdict) -> None:
-        want = self._want
-        final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in _FINAL}
-        inside = any(room.within for room in verdict.rooms.values())
-        impossible = len(verdict.fits) - len(final) < want.count
-        if inside and (impossible or self._parent_is_in_the_way(verdict)):
-            raise NoGpuError(
-                f"The lease that this process inherited cannot give {self._request}.",
-                reasons.explain(verdict.rooms, verdict.fits, want),
-                "A child gets a part of its parent's lease: ask for less, or give the parent more.",
-            )
-        if not impossible and self._owner_is_in_the_way(verdict):
-            raise NoGpuError(
-                f"The caller's own session leaves no room for {self._request}, so the tasks would "
-                "wait for ever.",
-                reasons.explain(verdict.rooms, verdict.fits, want),
-                "Release or shrink that session first, or ask for less.",
-            )
-        if not impossible:
-            self._possible_at = time.monotonic()
-            return
-        # Hours in line are not lost to one failed query, or to a display that has grown.
-        if self._possible_at and len(verdict.fits) >= want.count:
-            return
-        if self._possible_at and time.monotonic() - self._possible_at < 3:
-            return
-        why = [*self._selection.passed_over, *reasons.explain(verdict.rooms, final, want)]
-        silent = [card for card in self._selection.cards if card.uuid not in verdict.fits]
-        why += [reasons.passed_over(card, "fault", "it does not answer NVML") for card in silent]
-        if final and all(fit.cause == "share_too_small" for fit in final.values()):
-            problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
-            raise InvalidRequestError(problem, why, "Ask for a larger share.")
-        raise _never(self._request, why, "too few of its GPUs could ever hold it", self._machine)
-
-    def _owner_is_in_the_way(self, verdict: Verdict) -> bool:
-        want = self._want
-        if want.owner in (None, want.replaces):
-            return False
-        fitting = 0
-        for room in verdict.rooms.values():
-            own = tuple(t for t in room.tenants if t.lease.id == want.owner)
-            alone = replace(room, tenants=own, outsiders=room.display, busy=False, unsettled=0)
-            fitting += not placement.fit(alone, want).cause
-        return fitting < want.count
-
-    def _parent_is_in_the_way(self, verdict: Verdict) -> bool:
-        """The parent is most likely waiting for us. But what looks like its use may be a sibling's
-        that has just died, so this has to last."""
-        now = time.monotonic()
-        blocked = verdict.hopeless and all(
-            t.lease.id == self._want.replaces for r in verdict.rooms.values() for t in r.tenants
-        )
-        self._hopeless_since = (self._hopeless_since or now) if blocked else None
-        return self._hopeless_since is not None and now - self._hopeless_since > 1
-
-
-def guard_same_gpus(machine: Machine, request: Request, held: Sequence[Card]) -> None:
-    asked = visibility.requested(request.devices, machine.cards) if request.devices else held
-    if request.count in (1, len(held)) and all(card in asked for card in held):
-        return
-    raise ReselectionError(
-        f"This process has a session on GPU {_indices(held)}. "
-        f"It cannot be given {_wanted(request)}.",
-        fix="Release that session first. If it has started CUDA, only a new process (in a "
-        "notebook, a restarted kernel) can use other GPUs.",
-    )
-
-
-def guard_fork() -> None:
-    if driver.forked_after_start():
-        raise ReselectionError(
-            "This process was forked from one that had started CUDA, so CUDA cannot work in it.",
-            fix="Start workers with 'spawn', as in multiprocessing.get_context('spawn'), "
-            "or fork before anything touches CUDA.",
-        )
-
-
-def guard_pin(chosen: Sequence[Card], caps: Caps) -> None:
-    """After the pin: another thread may have started CUDA while we waited."""
-    if driver.started() and driver.visible() != [driver.bare(card.uuid) for card in chosen]:
-        raise ReselectionError(
-            f"CUDA was started{_by_whom(caps)} while acquire() was choosing a GPU.",
-            fix="Call acquire() before starting threads that use the GPU.",
-        )
-
-
-def _bound(
-    machine: Machine, request: Request, asked: Sequence[Card] | None, caps: Caps
-) -> list[Card]:
-    seen = _named(driver.visible(), machine.cards)
-    complete = len(seen) == len(driver.visible()) == request.count
-    if complete and (asked is None or all(card in asked for card in seen)):
-        return seen
-    raise ReselectionError(
-        f"CUDA has already been started in this process{_by_whom(caps)}, and is bound for good to "
-        f"GPU {_indices(seen)}. It cannot be given {_wanted(request)}.",
-        fix="Call acquire() before anything touches CUDA, or use a new process. In a notebook, "
-        "restart the kernel.",
-    )
-
-
-def _indices(cards: Sequence[Card]) -> str:
-    return ", ".join(str(card.index) for card in cards)
-
-
-def _wanted(request: Request) -> str:
-    among = f" among devices={list(request.devices)}" if request.devices else ""
-    return f"count={request.count}{among}"
-
-
-def _by_whom(caps: Caps) -> str:
-    running = [adapter.title for adapter in caps.running()]
-    if running:
-        return f" by {' and '.join(running)}"
-    suspects = " or ".join(adapter.title for adapter in caps.imported())
-    example = "torch.cuda.is_available()" if "PyTorch" in suspects else "listing its devices"
-    return f", probably by {suspects} (even {example} does it)" if suspects else ""
-
-
-def _named(bare_uuids: Sequence[str], cards: Sequence[Card]) -> list[Card]:
-    known = {driver.bare(card.uuid): card for card in cards}
-    return [known[uuid] for uuid in bare_uuids if uuid in known]
-
-
-def _never(request: Request, why: Sequence[Reason], gist: str, machine: Machine) -> GpuSessionError:
-    causes = {reason.cause for reason in why}
-    if "too_small" in causes:
-        fix = "Ask for less memory."
-    elif "hidden" in causes and not slurm.job():
-        fix = (
-            f"gpusession only narrows {_VISIBLE}: unset or widen it, if the GPUs are yours to use."
-        )
-    elif causes & {"fault", "prohibited"}:
-        fix = "Ask whoever runs this machine to look at `nvidia-smi`."
-    else:
-        fix = "Ask for fewer GPUs, or allow more in `devices`."
-    kind = "simulated machine" if machine.simulated else "machine"
-    return NoGpuError(f"This {kind} can never give {request}: {gist}.", why, fix)
+    return _guards.named(seen.uuids, cards)

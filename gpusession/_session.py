@@ -12,23 +12,21 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
-from . import _children, _selection
+from . import _guards, _pinning, _selection
 from ._adapters import ADAPTERS
-from ._adapters.caps import CAPS, Plan, take_over
-from ._core import visibility
+from ._adapters.caps import CAPS
 from ._core.model import Card, Part, Want
 from ._core.request import Request, parse_request, parse_timeout
-from ._core.sizes import Size, allowance, parse_mem, show
+from ._core.sizes import Size, parse_mem, show
 from ._core.tables import Table
 from ._host import console, driver, environment, keeper, location, processes
 from ._host.machine import Machine
-from ._schedulers import spark, torchrun
+from ._refusals import Check
+from ._schedulers import spark
 from ._scheduling import IdleWorker, scheduled
 from ._selection import LEASE, Selection
 from ._tenure import Tenure
 from .errors import AcquireTimeoutError, IncompatibleError, InvalidRequestError
-
-_ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 
 class _Process:
@@ -141,7 +139,7 @@ def own_entry() -> str | None:
 def _begin(request: Request) -> Session:
     machine = _selection.machine_for(request)
     if machine is None:
-        environment.change(_ON_THE_CPU)
+        environment.change(_pinning.ON_THE_CPU)
         _process.session = Session(request, None, Selection(()))
         return _process.session
     with scheduled(machine, request, fresh=LEASE not in os.environ) as request:
@@ -150,18 +148,15 @@ def _begin(request: Request) -> Session:
 
 def _claim(machine: Machine, request: Request) -> Session:
     if not machine.simulated:
-        _selection.guard_fork()
+        _guards.guard_fork()
         location.warn_if_private(machine.ledger.location)
     request, selection = _selection.select(machine, request, CAPS)
     uuids, parent = selection.uuids, selection.parent.id if selection.parent else None
-    if _process.leftovers and CAPS.plan and CAPS.plan.hard and not request.mps:
-        console.warn("This process is still under the MPS limit of its earlier session.")
-    if request.mps and not machine.simulated:
-        _mps().check_possible(selection.cards, machine.gpus.driver_version())
+    _pinning.check_mps(request, machine, selection.cards)
     holder = processes.me(request.label)
 
     tenure, leftovers = Tenure(machine, CAPS, holder), _process.leftovers
-    before = environment.snapshot(), CAPS.plan
+    before = _pinning.Earlier(environment.snapshot(), CAPS.plan)
     try:
         if selection.bound and leftovers is None:
             leftovers = Tenure(machine, CAPS, holder)
@@ -178,7 +173,7 @@ def _claim(machine: Machine, request: Request) -> Session:
             owner=request.owner,
             mps=request.mps or environment.finds_mps(),
         )
-        tenure.claim(want, request.timeout, _selection.Check(machine, request, selection, want))
+        tenure.claim(want, request.timeout, Check(machine, request, selection.passed_over, want))
         session = Session(request, tenure, selection)
         session._configure()
         if not request.growth and not machine.simulated:
@@ -189,11 +184,7 @@ def _claim(machine: Machine, request: Request) -> Session:
         tenure.end()
         if leftovers and leftovers is not _process.leftovers:
             leftovers.end()
-        environment.revert(before[0])
-        if request.mps and not driver.started():
-            _mps().leave()
-        CAPS.enforce(before[1] or Plan.inherited())
-        _children.pin_changed(live=False)
+        _pinning.withdraw(before)
         keeper.keep(_process.look_after_leftovers)
         raise
     _process.leftovers = _process.look_after_leftovers = None
@@ -316,11 +307,7 @@ class Session:
                 if tenure and not self.simulated and driver.started():
                     self._stay_bound(tenure)
                 else:
-                    environment.restore()
-                    if self._request.mps:
-                        _mps().leave()
-                    CAPS.enforce(Plan.inherited())
-                _children.pin_changed(live=False)
+                    _pinning.withdraw(_pinning.Earlier({}, None))
             finally:
                 if tenure:
                     tenure.end()
@@ -380,41 +367,9 @@ class Session:
         return Table(title, ("GPU", "name", "budget", "label"), rows)
 
     def _configure(self) -> None:
-        """Pin and cap, for this process and its children."""
-        tenure = self._tenure
-        assert tenure is not None
-        take_over()
-        environment.change({LEASE: tenure.lease.id, **torchrun.mark()})
-        _children.pin_changed(live=True)
-        if self.simulated:
-            environment.change(_ON_THE_CPU)
-            return
-        # A rank keeps the job's caps on the other ranks' GPUs, in case it strays onto one.
-        job = Plan.inherited()
-        totals = dict(zip(job.uuids, job.totals, strict=True)) if job else {}
-        totals |= {reading.card.uuid: reading.capacity for reading in tenure.readings}
-        if self._request.mps:
-            environment.change(_mps().join({gpu.uuid: gpu.memory for gpu in self.gpus}))
-        plan = Plan(
-            pin=visibility.pin(
-                self._visible, tenure.machine.cards, by_uuid=environment.finds_mps()
-            ),
-            uuids=[gpu.uuid for gpu in self.gpus],
-            limits=[gpu.memory - allowance(gpu.memory) for gpu in self.gpus],
-            totals=[totals.get(gpu.uuid, max(totals.values())) for gpu in self.gpus],
-            split=dict(self._request.backends),
-            sole=self._request.size.whole and (not tenure.lease.parent or bool(job and job.sole)),
-            preallocate=not self._request.growth,
-            own=self._place if self._selection.job else None,
-            hard=self._request.mps,
-            cards=[(card.name, card.capability) for card in tenure.cards],
-            driver_cuda=tenure.machine.gpus.driver_cuda(),
-        )
-        CAPS.publish(plan)
-        if plan.hard and not driver.started():
-            _mps().verify(plan.uuids)
-        _selection.guard_pin(self._visible, CAPS)
-        CAPS.enforce(plan)
+        assert self._tenure is not None
+        budgets = {gpu.uuid: gpu.memory for gpu in self.gpus}
+        _pinning.put_in_force(self._request, self._tenure, self._visible, budgets)
 
     def _take_budget(self) -> None:
         """For ``growth=False``. A framework that comes later takes it when it starts CUDA."""
@@ -425,7 +380,7 @@ class Session:
     def _reenter(self, request: Request) -> None:
         if self._tenure:
             with scheduled(self._tenure.machine, request, fresh=False) as assigned:
-                _selection.guard_same_gpus(self._tenure.machine, assigned, self._visible)
+                _guards.guard_same_gpus(self._tenure.machine, assigned, self._visible)
         old = self._request
         self._change(
             old._replace(
@@ -442,14 +397,14 @@ class Session:
         old, tenure = self._request, self._tenure
         if tenure is None or request._replace(timeout=old.timeout) == old:
             return
-        if request.mps and not self.simulated and (request.size, True) != (old.size, old.mps):
-            _mps().check_possible(tenure.cards, tenure.machine.gpus.driver_version())
+        if request.mps and (request.size != old.size or not old.mps):
+            _pinning.check_mps(request, tenure.machine, tenure.cards)
         request = request._replace(size=tenure.at_least(request.size))
         if request.size != old.size:
-            lease, selection = tenure.lease, Selection(tenure.cards)
+            lease = tenure.lease
             uuids = tuple(lease.parts)
             want = Want(request.size, len(uuids), uuids, "order", lease.parent, lease.id, lease.id)
-            check = _selection.Check(tenure.machine, request, selection, want)
+            check = Check(tenure.machine, request, (), want)
             tenure.claim(want, request.timeout, check)
         before = environment.snapshot()
         try:
@@ -465,7 +420,7 @@ class Session:
 
     def _stay_bound(self, tenure: Tenure) -> None:
         """CUDA cannot be stopped, so the pin and the caps stay, and what is held goes on record."""
-        environment.restore(LEASE, torchrun.OWNER)
+        _pinning.end_inheritance()
         for adapter in CAPS.running():
             try:
                 adapter.free_cache()
@@ -477,13 +432,6 @@ class Session:
             IdleWorker(leftovers) if in_spark_worker else leftovers.upkeep
         )
         keeper.keep(_process.look_after_leftovers)
-
-
-def _mps() -> Any:
-    """Imported on demand: a plain claim has no use for `subprocess`."""
-    from ._host import mps
-
-    return mps
 
 
 @contextmanager

@@ -25,6 +25,8 @@ _DISCOVERY = (
 
 #: The task's amount. A worker cannot see it, so `integrations.spark.task` brings it along.
 amount: float | None = None
+#: The PID of the process that this worker last handed a task to.
+delegate: int | None = None
 
 
 def task() -> Any:

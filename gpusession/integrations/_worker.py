@@ -62,6 +62,7 @@ class Worker:
                 raise
             finally:
                 os.close(watched)
+        self.pid = self._process.pid
         self._connection = _Borrowed(self._channel.fd)
         self._answer: tuple[str, Any] | None = None
         with suppress(OSError):

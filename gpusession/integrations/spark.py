@@ -71,6 +71,7 @@ class _Task:
         sent = [_Feed(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
         call = _dumps((_serve, (self._function, sent, kwargs, self._amount, _state()), {}))
         worker, streams = _worker.Worker(None, environment.outer()), False
+        spark.delegate = worker.pid
         try:
             while (message := worker.receive())[0] != "ended":
                 kind, content = message

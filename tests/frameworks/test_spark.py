@@ -30,7 +30,6 @@ spark = SparkSession.builder.master("local-cluster[2,4,1024]").config(map={{
     "spark.worker.resource.gpu.amount": "2",
     "spark.executor.resource.gpu.amount": "2",
     "spark.task.resource.gpu.amount": "0.5",
-    "spark.task.maxFailures": "1",
 }}).getOrCreate()
 sc = spark.sparkContext
 while len(sc._jsc.sc().statusTracker().getExecutorInfos()) < 3:
@@ -49,7 +48,8 @@ def compute(nbytes):
 @task
 def fill(rows):
     dev = acquire()
-    yield address(), compute(dev.memory - 500 * MiB), dev.memory, sum(rows), os.getppid()
+    computed_on, attempt = compute(dev.memory - 500 * MiB), TaskContext.get().attemptNumber()
+    yield address(), computed_on, dev.memory, attempt, sum(rows), os.getppid()
 """
 TASK = """
 from pyspark import TaskContext
@@ -95,8 +95,8 @@ def test_two_stages_each_task_on_its_own_gpu_and_within_its_share(cluster):
     """)
     assert len(results) == 24
     assert {address for address, *_ in results} == set(lab.machine.uuids)
-    for address, computed_on, memory, *_ in results:
-        assert (computed_on, memory) == (bare(address), OFFER // 2)
+    for address, computed_on, memory, attempt, *_ in results:
+        assert (computed_on, memory, attempt) == (bare(address), OFFER // 2, 0)
     assert sum(total for *_, total, _ in results) == sum(range(3000))
     assert len({worker for *_, worker in results}) < 24  # Spark did reuse its workers.
     assert lab.machine.refusals == 0
@@ -134,7 +134,8 @@ def test_pandas_udfs_barrier_stages_and_broadcasts(cluster):
     )
 
 
-def test_a_plain_acquire_ends_with_its_task_and_an_idle_worker_gives_way(cluster):
+@pytest.mark.parametrize("asker", ["later tasks", "another program"])
+def test_a_plain_acquire_ends_with_its_task_and_the_worker_gives_way(cluster, asker):
     lab, driver = cluster
     [(address, computed_on)] = driver("""
         def keep(rows):
@@ -146,8 +147,11 @@ def test_a_plain_acquire_ends_with_its_task_and_an_idle_worker_gives_way(cluster
     assert computed_on == bare(address)
     eventually(lambda: not lab.leases())
     assert lab.machine.used(address) > 16 * GiB
-    assert len(driver("sc.parallelize(range(8), 8).mapPartitions(fill).collect()")) == 8
-    assert lab.machine.used(address) == 0
+    if asker == "later tasks":
+        assert len(driver("sc.parallelize(range(8), 8).mapPartitions(fill).collect()")) == 8
+    else:
+        lab.holder(f"devices={address!r}")("dev.release()")
+    eventually(lambda: lab.machine.used(address) == 0)
 
 
 def test_without_gpusession_everything_lands_on_gpu_0(cluster):
