@@ -139,7 +139,8 @@ def is_at(fd: int, location: Location, name: str) -> bool:
         # Two handles, since Python may identify a file in another way when given its path.
         there = Folder(location).open(name)
         try:
-            return os.path.sameopenfile(fd, there)
+            # One folder is on one volume, whose number Wine forgets when a file is renamed.
+            return os.fstat(fd).st_ino == os.fstat(there).st_ino
         finally:
             os.close(there)
     except OSError:

@@ -1,0 +1,99 @@
+"""``gpusession run`` and ``gpusession status``."""
+
+import json
+import os
+import sys
+
+import psutil
+import pytest
+from desk import GPUSESSION, GiB, eventually
+
+RUN = [*GPUSESSION, "run", "--mem", "4G", "--devices", "1", "--"]
+START_A_SLEEPER = """
+    words, null = [sys.executable, "-c", "import time; time.sleep(60)"], subprocess.DEVNULL
+    subprocess.Popen(words, stdin=null, stdout=null, stderr=null).pid
+"""
+
+
+def test_the_command_is_pinned_capped_and_named_as_the_holder(desk):
+    job = desk.process(RUN)
+    assert job("os.environ['CUDA_VISIBLE_DEVICES']") == "1"
+    assert job("'_gpusession_boot' in sys.modules")
+    pid = job("os.getpid()")
+    eventually(lambda: [lease["pid"] for lease in desk.leases()] == [pid])
+    assert job("acquire('2GiB').index") == 1
+    assert [lease["memory"] for lease in desk.leases()] == [4 * GiB]
+
+
+@pytest.mark.parametrize("code", [0, 3, 0xC0000005])
+def test_run_exits_as_the_command_does(desk, code):
+    script = f"import ctypes; print('out', flush=True); ctypes.windll.kernel32.ExitProcess({code})"
+    done = desk.command("run", "--", sys.executable, "-c", script)
+    assert (done.returncode, done.stdout) == (code, "out\n")
+    assert "peak memory unknown" in done.stderr
+
+
+def test_killing_the_wrapper_ends_the_command_with_the_lease(desk):
+    job = desk.process(RUN)
+    family = [job("os.getpid()"), job(START_A_SLEEPER)]
+    assert all(map(psutil.pid_exists, family))
+    job.kill()
+    eventually(lambda: not any(map(psutil.pid_exists, family)), within=10)
+    assert desk.leases() == []
+
+
+def test_what_a_command_leaves_running_keeps_its_life_but_no_lease(desk):
+    job = desk.process(RUN)
+    sleeper = job(START_A_SLEEPER)
+    job.start("sys.exit()")
+    assert job.popen.wait(30) == 0
+    assert desk.leases() == []
+    assert psutil.pid_exists(sleeper)
+    os.kill(sleeper, 9)
+
+
+def test_the_wrapper_outlasts_ctrl_c(desk):
+    interrupting = """if True:
+        import signal, sys, threading, time
+        from gpusession._cli import main
+
+        def interrupt():
+            while signal.getsignal(signal.SIGBREAK) == signal.SIG_DFL:
+                time.sleep(0.01)
+            signal.raise_signal(signal.SIGINT)
+            print("interrupted", file=sys.stderr)
+
+        threading.Thread(target=interrupt).start()
+        sys.exit(main(["run", "--", *sys.argv[1:]]))
+    """
+    job = desk.process([sys.executable, "-c", interrupting])
+    eventually(lambda: "interrupted" in job.said)
+    job.start("sys.exit(7)")
+    assert job.popen.wait(30) == 7
+
+
+def test_a_batch_file_is_found_on_the_path(desk):
+    (desk.folder / "train.bat").write_text("@echo %CUDA_VISIBLE_DEVICES%\n")
+    path = f"{desk.folder};{os.environ['PATH']}"
+    done = desk.command("run", "--devices", 1, "--", "train", PATH=path)
+    assert (done.returncode, done.stdout) == (0, "1\n")
+
+
+def test_run_refuses_clearly(desk):
+    assert desk.command("run", "--", "no-such-program").returncode == 127
+    done = desk.command("run", "--strict", "--", sys.executable, "-c", "print('ran')")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "--strict cannot work" in done.stderr
+    assert "--mps" not in done.stderr
+
+
+def test_status_shows_leases_and_the_queue(desk):
+    holder = desk.holder("devices=0, label='first'")
+    desk.waiter("devices=0, label='second'")
+    report = json.loads(desk.command("status", "--json").stdout)
+    [lease] = report["gpus"][0]["leases"]
+    assert (lease["pid"], lease["used"]) == (holder.popen.pid, None)
+    assert lease["user"] == os.environ["USERNAME"]
+    assert [waiter["label"] for waiter in report["queue"]] == ["second"]
+    page = desk.command("status").stdout
+    assert all(word in page for word in ("Stand-in 8G", "first", "Queue", "second"))
