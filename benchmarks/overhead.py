@@ -64,6 +64,7 @@ def build_check(lab):
         times = {}
         for name in filter(importlib.util.find_spec, builds.TITLES):
             site = os.path.dirname(os.path.dirname(importlib.util.find_spec(name).origin))
+            builds.read(name, site), sys.modules["re"].purge()  # From the disk's cache.
             start = time.perf_counter()
             build = builds.read(name, site)
             [builds.judge(build, "card", (8, 6), (13, 0)) for _ in range(8)]

@@ -31,11 +31,11 @@ def step_cost(lab):
     job(IMPORT + "acquire(0.5); training.train(300); current().release()")
     off = "gpusession._host.keeper.keep(None); gpusession._pinning.CAPS.enforce(None)\n"
     plain, leased = [], []
-    for _ in range(8):
-        plain.append(sum(job(off + "training.train(1200)")[1:]))
-        leased.append(sum(job("with acquire(0.5): times = training.train(1200)\ntimes")[1:]))
+    for _ in range(24):  # Each run is long enough for the watcher to look once.
+        plain.append(sum(job(off + "training.train(800)")[1:]))
+        leased.append(sum(job("with acquire(0.5): times = training.train(800)\ntimes")[1:]))
     job.kill()
-    return statistics.median(plain) / 1100, statistics.median(leased) / 1100
+    return statistics.median(plain) / 700, statistics.median(leased) / 700
 
 
 if __name__ == "__main__":

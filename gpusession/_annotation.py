@@ -30,8 +30,9 @@ def annotate(error: BaseException, tenure: Tenure) -> None:
     causes = explain(error)
     if not causes:
         return
-    card = tenure.cards[0]
-    budget, used = tenure.lease.parts[card.uuid].budget, tenure.use()[card.uuid]
+    uses = tenure.use()
+    card = max(tenure.cards, key=lambda card: uses[card.uuid] or 0)
+    budget, used = tenure.lease.parts[card.uuid].budget, uses[card.uuid]
     reading = tenure.machine.gpus.read(card)
     free = reading and reading.capacity - reading.used
     # One message can mean either of these, and unlike a log we can look.

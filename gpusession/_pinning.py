@@ -47,6 +47,11 @@ def put_in_force(
     if tenure.machine.simulated:
         environment.change(ON_THE_CPU)
         return
+    # Under an inherited daemon the inherited limit would hold, whatever this budget is.
+    inherited = Plan.inherited()
+    request = request._replace(
+        mps=request.mps or bool(inherited and inherited.hard and not driver.started())
+    )
     if request.mps:
         from ._host import mps
 

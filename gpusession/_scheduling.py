@@ -29,7 +29,7 @@ def scheduled(machine: Machine, request: Request, *, fresh: bool) -> Iterator[Re
     *fresh* is false where no `mem` has a meaning already: in a live session, or under a lease.
     """
     given = spark.assignment(machine.cards) or (
-        None if machine.simulated else slurm.assignment(request)
+        None if machine.simulated else slurm.assignment(request, fresh=fresh)
     )
     if given is None:
         yield request
@@ -51,7 +51,8 @@ def scheduled(machine: Machine, request: Request, *, fresh: bool) -> Iterator[Re
         yield request
     except (InvalidRequestError, NoGpuError, ReselectionError) as error:
         reused = isinstance(error, ReselectionError) and given.cards
-        error.fix = spark.REUSE if reused else f"{error.fix} {given.advice}".lstrip()
+        if given.advice not in error.fix:
+            error.fix = spark.REUSE if reused else f"{error.fix} {given.advice}".lstrip()
         raise
 
 

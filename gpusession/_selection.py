@@ -78,11 +78,7 @@ def machine_for(request: Request) -> Machine | None:
             problem, fix = f"{_VISIBLE}={value!r} hides every GPU.", "Unset it, if they are yours."
         else:
             problem, fix = "The NVIDIA driver finds no GPU.", "Check `nvidia-smi`."
-    if (
-        slurm.job()
-        and visibility.names_no_gpu(slurm.device_list(()) or "")
-        and not os.environ.get("SLURM_JOB_GPUS")
-    ):
+    if slurm.gave_no_gpu():
         problem, fix = f"Slurm job {slurm.job()} was given no GPU.", slurm.NO_GPU
     if not request.cpu_fallback:
         other_ways = "To run without one, pass fallback='cpu' or set GPUSESSION_SIMULATE=4x24GiB."
@@ -168,16 +164,19 @@ def _allowed(machine: Machine, request: Request, caps: Caps) -> Selection:
             cause, detail = "hidden", _hidden_by(card, machine.cards)
         elif card.parent and request.count > 1:
             cause, detail = "mig", "a process can use only one MIG slice"
+        elif request.mps and card.capability and card.capability < (7, 0):
+            cause, detail = "mps", "MPS's memory limit needs compute capability 7.0"
+            fixes.append("Leave mps out.")
         elif doom := _doom(known, card, cuda):
             cause, detail, fix = doom
-            fixes.append(fix)
+            fixes.append(f"{fix} {OVERRIDE}")
         else:
             cards.append(card)
             continue
         passed_over.append(reasons.passed_over(card, cause, detail))
     if len(cards) < request.count <= len(cards) + len(fixes):
-        problem = f"The framework cannot use {'enough of the' if cards else 'any'} GPUs here."
-        raise IncompatibleError(problem, passed_over, f"{fixes[0]} {OVERRIDE}")
+        problem = f"This job cannot use {'enough of the' if cards else 'any of the'} GPUs here."
+        raise IncompatibleError(problem, passed_over, fixes[0])
     if len(cards) < request.count:
         raise never(request, passed_over, f"{len(cards)} of its GPUs can be used", machine)
     return Selection(cards, passed_over)
@@ -212,7 +211,7 @@ def _doom(known: Sequence[dict[str, Any]], card: Card, cuda: object) -> tuple[st
 
 def inherited(cards: Sequence[Card]) -> Sequence[Card]:
     """The cards that ``CUDA_VISIBLE_DEVICES``, a Slurm job and a container's list allow."""
-    permitted = containers.allowed(cards)
+    permitted = set(containers.allowed(cards)) & set(slurm.allowed(cards))
     return [card for card in _listed(cards) if card in permitted]
 
 
@@ -226,8 +225,7 @@ def _listed(cards: Sequence[Card]) -> Sequence[Card]:
     setting = "PCI_BUS_ID" if slurm.job() else os.environ.get("CUDA_DEVICE_ORDER")
     order = visibility.cuda_order(cards, setting)
     if order is None and slurm.job() and not any(card.parent for card in cards):
-        # A cgroup's renumbering leaves out the cards that it denies; a lost card keeps its number.
-        order = [card for card in cards if "Permission" not in (card.fault or "")]
+        order = slurm.not_denied(cards)
     if order is not None:
         return visibility.visible(value, order)
     seen = driver.ask_a_child()

@@ -8,9 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _guards, _pinning, _selection
 from ._adapters import ADAPTERS
@@ -18,7 +17,6 @@ from ._adapters.caps import CAPS
 from ._core.model import Card, Part, Want
 from ._core.request import Request, parse_request, parse_timeout
 from ._core.sizes import Size, parse_mem, show
-from ._core.tables import Table
 from ._host import console, driver, environment, keeper, location, processes
 from ._host.machine import Machine
 from ._refusals import Check
@@ -26,7 +24,11 @@ from ._schedulers import spark
 from ._scheduling import IdleWorker, scheduled
 from ._selection import LEASE, Selection
 from ._tenure import Tenure
-from .errors import AcquireTimeoutError, IncompatibleError, InvalidRequestError
+from .errors import AcquireTimeoutError, GpuSessionError, IncompatibleError, InvalidRequestError
+
+if TYPE_CHECKING:
+    from ._core.tables import Table
+    from ._figures import Gpu, Usage
 
 
 class _Process:
@@ -41,27 +43,6 @@ class _Process:
 
 
 _process = _Process()
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """One GPU of a session."""
-
-    index: int
-    uuid: str
-    name: str
-    #: The budget in bytes.
-    memory: int
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Bytes on the busiest GPU of a session. None where NVML cannot say, and `note` says why."""
-
-    current: int | None
-    peak: int | None
-    budget: int | None
-    note: str | None = None
 
 
 def acquire(
@@ -221,9 +202,9 @@ class Session:
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         """Each visible GPU, in CUDA's order. For a rank, the other ranks' too."""
-        parts = dict(self._selection.parent.parts) if self._selection.parent else {}
-        parts.update(self._tenure.lease.parts if self._tenure else {})
-        return tuple(Gpu(c.index, c.uuid, c.name, parts[c.uuid].budget) for c in self._visible)
+        from ._figures import Gpu
+
+        return tuple(Gpu(c.index, c.uuid, c.name, self._budgets[c.uuid]) for c in self._visible)
 
     @property
     def index(self) -> int | None:
@@ -274,6 +255,8 @@ class Session:
 
     def usage(self) -> Usage:
         """What this process and its descendants use, as NVML counts it."""
+        from ._figures import Usage
+
         if self._tenure is None or self.simulated:
             note = "the GPU is simulated" if self.simulated else "this is a CPU session"
             return Usage(None, None, self.memory, note)
@@ -358,18 +341,25 @@ class Session:
         return (self._selection.job or self._tenure.cards) if self._tenure else ()
 
     @property
+    def _budgets(self) -> dict[str, int]:
+        parts = dict(self._selection.parent.parts) if self._selection.parent else {}
+        parts.update(self._tenure.lease.parts if self._tenure else {})
+        return {card.uuid: parts[card.uuid].budget for card in self._visible}
+
+    @property
     def _place(self) -> int:
         return self._visible.index(self._tenure.cards[0]) if self._tenure else 0
 
     def _table(self) -> Table:
+        from ._core.tables import Table
+
         title = f"Session on {self.device}{'' if self is _process.session else ', ended'}"
         rows = [(g.index, g.name, show(g.memory), self._request.label) for g in self.gpus]
         return Table(title, ("GPU", "name", "budget", "label"), rows)
 
     def _configure(self) -> None:
         assert self._tenure is not None
-        budgets = {gpu.uuid: gpu.memory for gpu in self.gpus}
-        _pinning.put_in_force(self._request, self._tenure, self._visible, budgets)
+        _pinning.put_in_force(self._request, self._tenure, self._visible, self._budgets)
 
     def _take_budget(self) -> None:
         """For ``growth=False``. A framework that comes later takes it when it starts CUDA."""
@@ -394,6 +384,11 @@ class Session:
         )
 
     def _change(self, request: Request) -> None:
+        if self._tenure:  # A scheduler may have set a limit.
+            with scheduled(self._tenure.machine, request, fresh=False):
+                self._change_within_limits(request)
+
+    def _change_within_limits(self, request: Request) -> None:
         old, tenure = self._request, self._tenure
         if tenure is None or request._replace(timeout=old.timeout) == old:
             return
@@ -406,14 +401,16 @@ class Session:
             want = Want(request.size, len(uuids), uuids, "order", lease.parent, lease.id, lease.id)
             check = Check(tenure.machine, request, (), want)
             tenure.claim(want, request.timeout, check)
-        before = environment.snapshot()
+        before = _pinning.Earlier(environment.snapshot(), CAPS.plan)
         try:
             self._request = request
             self._configure()
         except IncompatibleError:  # MPS was asked for just now, and cannot be had.
             self._request = request._replace(mps=old.mps)
-            environment.revert(before)
+            _pinning.withdraw(before)
             self._configure()
+            with suppress(GpuSessionError):
+                self._change_within_limits(old._replace(timeout=0))
             raise
         if request.size != old.size:
             tenure.announce_size()

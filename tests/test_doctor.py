@@ -48,6 +48,10 @@ def test_faults_of_the_machine(build, gpus, options, visible, finding, words):
     assert words in found[finding]
 
 
+def test_a_slurm_job_without_a_gpu(build):
+    assert "was given no GPU" in doctor(build(1), SLURM_JOB_ID="1")[1]["error visibility"]
+
+
 def test_a_container_without_gpus(build):
     assert build(1, init_error=9).process()("""
         from unittest import mock

@@ -140,3 +140,21 @@ def test_what_is_missing_is_said_before_any_waiting(build, gpu, options, words):
     lab.holder()
     with pytest.raises(IncompatibleError, match=words):
         lab.process(**{"PATH": "/nowhere"} if options is None else {})("acquire(0.25, mps=True)")
+
+
+def test_a_failed_request_for_mps_leaves_the_session_as_it_was(lab):
+    job = lab.holder("'4GiB'", STANDIN_IGNORES_MPS="1")
+    with pytest.raises(IncompatibleError):
+        job("acquire('8GiB', mps=True)")
+    assert job("dev.memory, [name for name in os.environ if 'CUDA_MPS' in name]") == (2**32, [])
+
+
+def test_a_child_does_not_keep_its_parents_limit(lab):
+    parent = lab.holder("'2GiB', mps=True", uses=0)
+    child = lab.process(**parent("dev.release(); dict(os.environ)"))
+    assert child(f"acquire('10GiB'); {LIMIT}").endswith("=10240M")
+
+
+def test_cards_that_are_too_old_for_the_limit_are_passed_over(build):
+    lab = with_mps(build(Gpu(capability=(6, 1)), Gpu(), seed=os.urandom(8)))
+    assert lab.holder("0.5, mps=True")("dev.index") == 1

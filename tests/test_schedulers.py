@@ -66,6 +66,8 @@ def test_shards_are_a_share(build):
         "#!/bin/sh\necho '  Gres=gpu:a30:2(S:0),shard:a30:16(S:0)'"
     )
     scontrol.chmod(0o755)
+    with pytest.raises(NoGpuError, match="--gres=shard"):
+        in_slurm(lab, **shards)("with acquire() as dev: dev.resize(1.0)")
     assert [in_slurm(lab, **shards)("acquire(timeout=0).memory") for _ in range(4)] == [
         OFFER // 4
     ] * 4
@@ -104,3 +106,17 @@ def test_the_discovery_script_lists_the_usable_gpus(build):
     script.chmod(0o755)
     found = json.loads(subprocess.check_output([script], env=lab.env))
     assert found == {"name": "gpu", "addresses": lab.machine.uuids[::3]}
+
+
+def test_a_job_never_gets_another_jobs_gpu(build):
+    lost = in_slurm(build(Gpu(), Gpu(lost=True)), SLURM_JOB_GPUS="1", CUDA_VISIBLE_DEVICES="1")
+    strayed = in_slurm(build(4), SLURM_JOB_GPUS="2", CUDA_VISIBLE_DEVICES="0")
+    for job in (lost, strayed):
+        with pytest.raises(NoGpuError):
+            job("acquire(0.5)")
+
+
+@pytest.mark.parametrize("value", ["none", "7", "GPU-deadbeef"])
+def test_a_containers_list_that_names_nothing_gives_nothing(build, value):
+    with pytest.raises(NoGpuError, match="NVIDIA_VISIBLE_DEVICES"):
+        build(3).holder(NVIDIA_VISIBLE_DEVICES=value)

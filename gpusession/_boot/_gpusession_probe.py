@@ -1,7 +1,8 @@
 """Run as a script by any Python from 2.7 on, to report on its environment.
 
 With no argument it says where the frameworks are. With a framework's name it runs a matrix product,
-and lists the CUDA libraries that were really loaded. Each report is one marked line of JSON.
+and lists the CUDA libraries that were really loaded; ``--load`` lists given ones.
+Each report is one marked line of JSON.
 """
 
 import json
@@ -106,4 +107,9 @@ def _try(name):
 
 if __name__ == "__main__":
     del sys.path[0]  # This folder.
-    _try(sys.argv[1]) if sys.argv[1:] else _survey()
+    if sys.argv[1:2] == ["--load"]:
+        for library in sys.argv[2:]:
+            _version("cudart", library)
+        _libraries()
+    else:
+        _try(sys.argv[1]) if sys.argv[1:] else _survey()

@@ -15,7 +15,7 @@ from .._host.nvml import Unavailable
 
 def builds_of(words: list[str]) -> tuple[dict[str, Any], ...]:
     """The frameworks that a Python command is sure to import. Others are checked when it does."""
-    if not builds.wanted() or not re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):
+    if not builds.wanted() or not re.fullmatch(r"python[\d.]*(exe)?", os.path.basename(words[0])):
         return ()
     imported = re.findall(r"(?m)^(?:import|from) +(\w+)", _source(words[1:]))
     names = [name for name in builds.TITLES if name in imported]

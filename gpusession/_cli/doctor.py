@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import signal
 import sys
 import warnings
 from dataclasses import asdict
@@ -29,6 +30,8 @@ def execute(options: argparse.Namespace) -> int:
     # What a claim would say on the way is in the report.
     warnings.simplefilter("ignore", GpuSessionWarning)
     notice.relay = lambda *message: None
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        signal.signal(number, lambda n, _: sys.exit(128 + n))  # So that a trial is ended too.
     report = examine(options.python, options.timeout)
     if options.json:
         print(json.dumps(asdict(report)))

@@ -39,7 +39,7 @@ class Tenant(NamedTuple):
     promised: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)  # Each method that it generates adds to the start-up time.
 class Room:
     """Memory to hand out on one card: the card's own, or a lease's for its sub-leases."""
 

@@ -1,9 +1,8 @@
 """The facts that decisions are made from. Unknown is always None, never zero.
 
 They are named tuples because each frozen dataclass would add a millisecond to every start.
+Annotations kept as text would add to it too, since each is compiled.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

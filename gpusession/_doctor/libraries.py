@@ -10,6 +10,7 @@ from typing import Any
 
 from .._boot import _gpusession_builds as builds
 from .._boot._gpusession_probe import LIBRARY
+from .._host.interpreter import Question
 from .packages import installed
 from .report import Report
 
@@ -18,7 +19,12 @@ _PACKAGES = {"cublas": "cublas", "cublasLt": "cublas", "cudnn": "cudnn", "cudart
 
 
 def examine(
-    report: Report, build: dict[str, Any], loaded: Sequence[Sequence[Any]], *, failed: bool
+    report: Report,
+    python: str,
+    build: dict[str, Any],
+    loaded: Sequence[Sequence[Any]],
+    *,
+    failed: bool,
 ) -> bool:
     """Whether a library is to blame."""
     title, before = builds.TITLES[build["name"]], len(report.findings)
@@ -34,12 +40,30 @@ def examine(
             and (_differs(version, expected) if version else failed and _shipped(build, path))
         ):
             report.add("library_mismatch", f"{seen}{expects}.", _fix(path), error=failed)
-    if failed and len(report.findings) == before:
-        # One that could not even be loaded leaves no trace in the process.
-        for path in _on_the_search_path():
-            if _shipped(build, path) and not _is_inside(path, build["site"]):
-                evidence = f"{path} is on the library path, and can hide {title}'s own copy."
-                report.add("library_mismatch", evidence, _fix(path), error=False)
+    # One that could not even be loaded leaves no trace in the process. One that was passed over
+    # this time can still be picked up by an extension, or by a library that is imported first.
+    seen_paths = {path for _, path, _ in loaded}
+    rivals = [
+        path
+        for path in _on_the_search_path()
+        if _shipped(build, path)
+        and not _is_inside(path, build["site"])
+        and os.path.realpath(path) not in seen_paths
+    ]
+    found = Question(python, "--load", *rivals).answer(30).report if rivals else {}
+    for kind, path, version in found.get("libraries", []):
+        expected, source = _expected(build, kind)
+        if (
+            expected
+            and version
+            and _differs(version, expected)
+            and not _is_inside(path, build["site"])
+        ):
+            evidence = (
+                f"{_TITLES[kind]} {version} from {path} is first on the library path, and can hide "
+                f"{title}'s own {expected}, {source}."
+            )
+            report.add("library_mismatch", evidence, _fix(path), error=failed)
     return any(finding.severity == "error" for finding in report.findings[before:])
 
 

@@ -16,6 +16,7 @@ from .._core.sizes import LEAST_BUDGET, Size, show
 from .._host import location
 from .._host.machine import Machine
 from .._host.nvml import Unavailable
+from .._schedulers import slurm
 from ..errors import GpuSessionError
 from .report import Report
 
@@ -66,9 +67,15 @@ def _visible(report: Report, cards: Sequence[Card]) -> Sequence[Card]:
         return ()
     known = ", ".join(map(str, sorted({card.index for card in cards})))
     fix = f"Unset it, or list each GPU once, by UUID or from {known}, with no quotes."
-    if not cards:
+    if slurm.gave_no_gpu():
+        evidence = f"Slurm job {slurm.job()} was given no GPU."
+        report.add("visibility", evidence, slurm.NO_GPU, error=True)
+    elif not cards:
         report.add("visibility", "The driver finds no GPU.", "Check `nvidia-smi -L`.", error=True)
-    elif value is not None and not shown:
+    elif value is None and not shown:
+        evidence = "Slurm's or the container's device list leaves no GPU."
+        report.add("visibility", evidence, "Check NVIDIA_VISIBLE_DEVICES, or the job.", error=True)
+    elif not shown:
         report.add("visibility", f"{_VISIBLE}={value!r} leaves no GPU visible.", fix, error=True)
     elif value is not None and len(shown) < len(value.strip(", ").split(",")):
         evidence = f"CUDA reads only the first {len(shown)} of {_VISIBLE}={value!r}."

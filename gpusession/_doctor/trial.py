@@ -20,7 +20,7 @@ _RIGHT = 256  # Every entry of the product of two such matrices of ones.
 
 def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> None:
     title = builds.TITLES[build["name"]]
-    request = parse_request("2GiB", frameworks=ADAPTERS, timeout=1, label="gpusession doctor")
+    request = parse_request("1536MiB", frameworks=ADAPTERS, timeout=1, label="gpusession doctor")
     try:
         with open_session(request._replace(builds=(build,))) as dev:
             answer = Question(python, build["name"]).answer(timeout)
@@ -39,7 +39,9 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
         return
 
     worked = answer.report.get("result") == _RIGHT
-    blamed = libraries.examine(report, build, answer.report.get("libraries", []), failed=not worked)
+    blamed = libraries.examine(
+        report, python, build, answer.report.get("libraries", []), failed=not worked
+    )
     if worked:
         report.facts.append(f"{title}: the matrix product on GPU {dev.index} is right")
     elif answer.code is None:

@@ -60,7 +60,7 @@ def _serve(folder: str) -> None:
     # One that answers has lost its steward, and is adopted.
     adopted = ask(folder, "get_server_list") is not None
     daemon = None if adopted else subprocess.Popen([CONTROL, "-f"])
-    while daemon is None or daemon.poll() is None:
+    while ask(folder, "get_server_list") is not None if daemon is None else daemon.poll() is None:
         time.sleep(0.2)
         clients = open_lock(folder, CLIENTS)
         # A client's child holds no lock, but the daemon lists it.

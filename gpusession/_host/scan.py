@@ -8,7 +8,6 @@ import os
 import re
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
 
 from .._core import records
 from .._core.accounting import CLEAR_UP
@@ -24,23 +23,23 @@ HEARTBEAT = 1.8
 STALE = 3.0
 
 _MOST_FILES = 5 * MOST_ENTRIES
-_COMPANION = re.compile(r"([0-9a-f]{16})\.(json|tmp|new)")
+_COMPANION = r"([0-9a-f]{16})\.(json|tmp|new)"
 
 # Most records are the same from one scan to the next. The key is the content, so nothing is stale.
 _decode = functools.lru_cache(maxsize=1024)(records.decode)
 _parse_name = functools.lru_cache(maxsize=1024)(records.parse_name)
 
 
-@dataclass
 class Contents:
-    leases: list[Lease] = field(default_factory=list)
-    waiters: list[Waiter] = field(default_factory=list)
-    gone: list[Lease] = field(default_factory=list)
-    #: Leases found dead just now, and files that nothing needs any more.
-    dead: list[Lease] = field(default_factory=list)
-    litter: list[str] = field(default_factory=list)
-    #: The file that each entry locks, by id.
-    files: dict[str, str] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.leases: list[Lease] = []
+        self.waiters: list[Waiter] = []
+        self.gone: list[Lease] = []
+        #: Leases found dead just now, and files that nothing needs any more.
+        self.dead: list[Lease] = []
+        self.litter: list[str] = []
+        #: The file that each entry locks, by id.
+        self.files: dict[str, str] = {}
 
 
 def scan(folder: Folder, uuids: Collection[str]) -> Contents:
@@ -55,7 +54,7 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
         else:
             others.append(file)
     for file in others:
-        companion = _COMPANION.fullmatch(file)
+        companion = re.fullmatch(_COMPANION, file) if file != "lock" else None
         if companion and (companion[1] not in contents.files or companion[2] != "json"):
             contents.litter.append(file)
     return contents

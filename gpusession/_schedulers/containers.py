@@ -19,9 +19,18 @@ def host_indices() -> list[str]:
 
 def allowed(cards: Sequence[Card]) -> Sequence[Card]:
     """Normally the list is all that a container sees. A privileged one sees every GPU."""
-    value, indices = os.environ.get(SETTING, ""), host_indices()
-    if value.startswith(("GPU-", "MIG-")):
-        return visibility.visible(value, cards) or cards
-    if 0 < len(indices) < len({card.index for card in cards}):
-        return [card for card in cards if str(card.index) in indices] or cards
-    return cards
+    value, indices = os.environ.get(SETTING, "").strip(), host_indices()
+    entries = [entry.strip() for entry in value.split(",")]
+    if value == "none":
+        return []
+    if indices and len(indices) >= len({card.index for card in cards}):
+        return cards  # They have been numbered anew.
+    if not all(entry.isdecimal() or entry.startswith(("GPU-", "MIG-")) for entry in entries):
+        return cards  # "all", or a word for when something else chooses the devices.
+    named = [
+        card
+        for entry in entries
+        if not entry.isdecimal()
+        for card in visibility.visible(entry, cards)
+    ]
+    return [card for card in cards if card in named or str(card.index) in entries]

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from .._core import visibility
 from .._core.model import Card
 from .._core.request import Request
 from ..errors import InvalidRequestError
@@ -24,18 +25,43 @@ def job() -> str | None:
 
 def device_list(cards: Sequence[Card]) -> str | None:
     """``CUDA_VISIBLE_DEVICES`` as it should be read here, in the order of the PCI bus."""
-    value = os.environ.get("CUDA_VISIBLE_DEVICES")
-    given = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    value, given = os.environ.get("CUDA_VISIBLE_DEVICES"), _given()
     if job() is None or (value is not None and value != given):
         return value
     if given is None:
         return ""  # Without cgroups it can see other jobs' GPUs.
     # Those numbers are the node's. A cgroup shows only the job's GPUs, and numbers them from 0.
-    reachable = [card.uuid for card in cards if not card.fault]
-    return ",".join(reachable) if len(reachable) == len(given.split(",")) else given
+    shown = not_denied(cards)
+    return (
+        ",".join(c.uuid for c in shown if not c.fault)
+        if len(shown) == len(given.split(","))
+        else given
+    )
 
 
-def assignment(request: Request) -> Assignment | None:
+def allowed(cards: Sequence[Card]) -> Sequence[Card]:
+    """Without cgroups, a script that sets its own device list could leave the job's GPUs."""
+    given = (_given() or "").split(",") if job() else [""]
+    numbered = all(map(str.isdecimal, given)) and not any(card.parent for card in cards)
+    if numbered and len(given) < len(cards) == len(not_denied(cards)):
+        return [card for card in cards if str(card.index) in given]
+    return cards
+
+
+def not_denied(cards: Sequence[Card]) -> list[Card]:
+    """A cgroup's numbering leaves out the cards that it denies. A lost card keeps its number."""
+    return [card for card in cards if "Permission" not in (card.fault or "")]
+
+
+def gave_no_gpu() -> bool:
+    return bool(job()) and _given() is None and visibility.names_no_gpu(device_list(()) or "")
+
+
+def _given() -> str | None:
+    return os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+
+
+def assignment(request: Request, *, fresh: bool) -> Assignment | None:
     if job() is None:
         return None
     gpus, shards = _number("SLURM_GPUS_ON_NODE"), _number("SLURM_SHARDS_ON_NODE")
@@ -48,7 +74,7 @@ def assignment(request: Request) -> Assignment | None:
     advice = f"This job has {shards} shards of a GPU: ask for more with --gres=shard."
     per_gpu = _shards_per_gpu()
     if per_gpu is None:
-        if request.size.whole:
+        if fresh and request.size.whole:
             raise InvalidRequestError(
                 "This Slurm job shares a GPU through shards, and `scontrol show node` did not say "
                 "how large one is.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +65,8 @@ def _card(address: str, cards: Sequence[Card]) -> Card:
 
 def _renumbered(address: str, cards: Sequence[Card]) -> list[Card]:
     """The card that had this number outside our container."""
+    import glob
+
     outside = containers.host_indices()
     if len(outside) == len(cards) and address in outside:
         return [cards[outside.index(address)]]

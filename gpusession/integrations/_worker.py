@@ -20,6 +20,7 @@ from typing import Any
 
 from .._core.request import Request
 from .._host.locks import Descriptor
+from .._host.native import system
 from ..errors import GpuSessionError
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -75,6 +76,9 @@ class Worker:
         with suppress(OSError):  # Its death is seen when we next read.
             self._connection.send_bytes(call)
 
+    def has_news(self, within: float) -> bool:
+        return bool(self._connection.poll(within))
+
     def receive(self) -> tuple[str, Any]:
         """Its next message, or "ended"."""
         try:
@@ -93,8 +97,7 @@ class Worker:
             for descendant in psutil.Process(self._process.pid).children(recursive=True):
                 with suppress(psutil.Error):
                     descendant.kill()
-        with suppress(OSError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        system.kill_group(self._process.pid)
         self._process.wait()
         self._close()
 
@@ -189,6 +192,8 @@ def _describe(error: BaseException) -> tuple[bytes, str]:
 
 def _die_with_parent(lifeline: int) -> None:
     """Have the kernel kill our process group when the pipe closes. No thread has to be alive."""
+    if sys.platform == "win32":
+        raise NotImplementedError("no worker is started on Windows")
     import fcntl
 
     if sys.platform == "linux":

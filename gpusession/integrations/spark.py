@@ -55,10 +55,17 @@ class _Task:
         self.__signature__ = inspect.signature(function)
         self._function, self._amount = function, amount
 
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _Task, (self._function, self._amount or _drivers_amount())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if sys.platform == "win32":
+            raise InvalidRequestError(
+                "spark.task does not run on Windows.", fix="Set spark.python.worker.reuse=false."
+            )
         exchange = self._exchange(args, kwargs)
         streams, result = next(exchange)
         if streams:
@@ -84,6 +91,8 @@ class _Task:
                     yield True, None
                 elif kind == "items":
                     yield from pickle.loads(content)
+                elif not worker.has_news(within=5):  # It has answered, and a thread keeps it alive.
+                    break
         finally:
             worker.end()
         result = worker.outcome()

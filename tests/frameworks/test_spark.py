@@ -207,3 +207,20 @@ def test_several_addresses_and_a_renumbered_container(build):
 def test_what_cannot_work_names_the_spark_setting(build, code, words):
     with pytest.raises(Exception, match=words):
         build(2).process()(TASK + "gpusession.Session; " + code)
+
+
+def test_a_decorated_method_that_leaves_a_thread_behind_still_returns(build):
+    lab = build(1)
+    assert (
+        lab.process()("""
+        from gpusession.integrations.spark import task
+        class Model:
+            @task
+            def index(self):
+                threading.Thread(target=time.sleep, args=(600,)).start()
+                return acquire().index
+        Model().index()
+    """)
+        == 0
+    )
+    assert lab.leases() == []

@@ -5,9 +5,11 @@ import textwrap
 
 import pytest
 
+import wrong_cublas
 from gpusession import ReselectionError
 from lab import ROOT, eventually
 from standin import GiB, MiB
+from test_doctor import doctor
 
 IMPORT = """
 import torch
@@ -211,3 +213,9 @@ def test_a_rank_that_strays_onto_another_gpu_is_still_capped(lab):
     rank(IMPORT + "acquire(growth=False)")
     assert lab.machine.used(0) < GiB < 6 * GiB < lab.machine.used(1)
     assert rank("fill('cuda:0')") == 7 * GiB
+
+
+def test_doctor_names_an_old_cublas_on_the_library_path_although_it_is_not_loaded(lab):
+    library = wrong_cublas.build(lab.folder, "libcublas.so.13")
+    found = doctor(lab, LD_LIBRARY_PATH=f"{library.parent}:{lab.env['LD_LIBRARY_PATH']}")[1]
+    assert f"cuBLAS 10.1.243 from {library} is first" in found["error library_mismatch"]

@@ -85,3 +85,6 @@ def test_a_wrong_cublas_first_on_the_library_path(lab):
     code, found = doctor(lab, LD_LIBRARY_PATH=path)
     print(code, found)
     assert str(library) in " ".join(found.values())
+    code, found = doctor(lab, LD_PRELOAD=str(library))
+    print(code, found)
+    assert (code, str(library) in found["error library_mismatch"]) == (1, True)

@@ -1,0 +1,26 @@
+"""What a session tells about itself. Imported on demand, since dataclasses are slow to define."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU of a session."""
+
+    index: int
+    uuid: str
+    name: str
+    #: The budget in bytes.
+    memory: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes on the busiest GPU of a session. None where NVML cannot say, and `note` says why."""
+
+    current: int | None
+    peak: int | None
+    budget: int | None
+    note: str | None = None
