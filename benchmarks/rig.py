@@ -30,7 +30,7 @@ def lab_with(gpus):
             yield lab
 
 
-def cold(lab, programs, rounds=15):
+def cold(lab, programs, rounds=41):
     """The median milliseconds that each program's code takes in a new interpreter, taking turns."""
     times = {name: [] for name in programs}
     for _ in range(rounds + 1):
