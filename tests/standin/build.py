@@ -53,7 +53,7 @@ def runtime():
         _link(folder / PRELOAD, sources, "*cuda*; bind", flags=["-DRUNTIME_VERSION=13000"])
         _link(folder / PRELOAD_12, ["runtime.c"], "*cuda*", flags=["-DRUNTIME_VERSION=12080"])
         for name in _OPENED_ONLY:
-            _link(folder / name, [], "cu*")
+            _link(folder / name, ["empty.c"], "cu*")
 
     return _cached(["runtime"], make)
 
