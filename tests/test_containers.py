@@ -91,7 +91,8 @@ def test_a_private_tmp_gets_a_warning_and_tmpdir_is_ignored(build):
     private.mkdir()
     job = lab.process(prefix=("unshare", "--mount"), GPUSESSION_DIR="", TMPDIR=str(lab.folder))
     mounts = f"mount -t tmpfs none /run && mount --bind {private} /tmp"
-    job(f"gpusession._host.nvml.Nvml().cards(); assert os.system({mounts!r}) == 0; acquire(0.5)")
+    job("gpusession._host.nvml.Nvml().cards()")  # The checkout may be in the /tmp that is hidden.
+    job(f"assert os.system({mounts!r}) == 0; dev = acquire(0.5)")
     assert "PrivateTmp" in job.said
     assert (private / "gpusession").stat().st_mode & 0o7777 == 0o777
 
