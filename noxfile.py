@@ -53,7 +53,7 @@ def lint(session):
 
 @nox.session
 def tests(session):
-    install(session, "test")
+    install(session, "test", "jax")
     pytest(session, "-n", "3")
 
 

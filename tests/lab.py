@@ -34,6 +34,8 @@ FOREIGN = (
     "JAX_",
     "LOCAL_",
     "NVIDIA_VISIBLE",
+    "PYTHONDONTWRITEBYTECODE",  # Each of a thousand processes would compile the package anew.
+    "PYTHONUNBUFFERED",
 )
 
 needs_host_pids = pytest.mark.skipif(

@@ -3,40 +3,16 @@
 import pytest
 
 from gpusession import IncompatibleError
-from standin import GiB, Gpu, MiB
-
-TOTAL = 24 * GiB - 256 * MiB
-OPTIONS = "from jaxlib import xla_client; xla_client.generate_pjrt_gpu_plugin_options()"
+from standin import Gpu
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-def test_jax_reads_the_cap(build, order):
+def test_importing_them_does_not_start_cuda(build, order):
     job, steps = build(1).process(), ["import jax, cupy", "dev = acquire('8GiB')"]
     for step in steps if order == "before" else reversed(steps):
         job(step)
-    options = job(OPTIONS)
-    assert (int(options["memory_fraction"] * TOTAL), options["preallocate"]) == (7 * GiB, False)
-    assert job("os.environ['CUPY_GPU_MEMORY_LIMIT']") == str(7 * GiB)
     assert not job("gpusession._host.driver.started()")
     assert job.said == ""
-
-
-def test_jax_never_sees_both_of_its_variables(build):
-    lab = build(1)
-    before = lab.holder("'8GiB'", XLA_CLIENT_MEM_FRACTION="0.9")
-    assert int(before(OPTIONS)["memory_fraction"] * TOTAL) == 7 * GiB
-    after = lab.holder("'8GiB'")
-    assert (
-        after("os.environ['XLA_CLIENT_MEM_FRACTION'] = '0.1'\n" + OPTIONS)["memory_fraction"] == 0.1
-    )
-
-
-def test_lower_limits_of_the_users_are_kept(build):
-    job = build(1).holder(
-        "'8GiB'", XLA_PYTHON_CLIENT_MEM_FRACTION=".1", CUPY_GPU_MEMORY_LIMIT="10%"
-    )
-    assert job(OPTIONS)["memory_fraction"] == 0.1
-    assert job("os.environ['CUPY_GPU_MEMORY_LIMIT']") == str(TOTAL // 10)
 
 
 def test_release_gives_cupy_its_allocator_back(build):

@@ -1,0 +1,121 @@
+"""The release and today's code share one machine, whichever of them came first."""
+
+import shutil
+import signal
+import sys
+
+import pytest
+
+from gpusession import AcquireTimeoutError
+from lab import ROOT, eventually
+from standin import GiB
+from test_jax import POOL_LIMIT
+from test_queue import service_order
+
+both_ways = pytest.mark.parametrize("order", [("release", "today"), ("today", "release")])
+
+
+@pytest.fixture
+def lab(build):
+    return build(1)
+
+
+@pytest.fixture
+def versions(lab, using, order):
+    return [using(version, lab) for version in order]
+
+
+def child_of(lab, parent, version):
+    """A process that inherits the environment of `parent`, and imports another gpusession."""
+    env = parent("dict(os.environ)")
+    boot = env["PYTHONPATH"].split(":")[0]
+    return lab.process(**env | {"PYTHONPATH": f"{boot}:{version['PYTHONPATH']}"})
+
+
+@both_ways
+def test_each_counts_the_others_leases(lab, versions):
+    first, second = versions
+    holder, other = lab.holder("'8GiB', label='theirs'", **first), lab.process(**second)
+    leases = "[(e.pid, e.label, e.memory) for e in status().gpus[0].leases]"
+    assert other(leases) == [(holder.pid, "theirs", 8 * GiB)]
+    with pytest.raises(AcquireTimeoutError, match="theirs"):
+        other("acquire('16GiB', timeout=0)")
+    other.wait_in_line("acquire('16GiB').memory")
+    holder("dev.resize('4GiB')")
+    assert other.result() == 16 * GiB
+
+    holder("cuda.context(); cuda.alloc(2 * GiB); dev.release()")
+    assert other("[outsider.kind for outsider in status().gpus[0].outsiders]") == ["released"]
+    other.wait_in_line("current().resize(None, timeout=None)")
+    holder.kill()
+    other.result()
+
+
+@both_ways
+def test_they_stand_in_one_line(lab, versions):
+    holder = lab.holder(**versions[0])
+    waiters = {place: lab.waiter(**versions[place % 2]) for place in range(1, 5)}
+    for version in versions:
+        queue = lab.process(**version)("[waiter.pid for waiter in status().queue]")
+        assert queue == [waiter.pid for waiter in waiters.values()]
+    assert service_order(holder, waiters) == [1, 2, 3, 4]
+
+
+@both_ways
+def test_a_child_takes_a_part_of_the_others_lease(lab, versions):
+    parent = lab.holder("'12GiB'", **versions[0])
+    first, second = (child_of(lab, parent, version) for version in reversed(versions))
+    assert first("acquire('8GiB', timeout=0).memory") == 8 * GiB
+    assert first(POOL_LIMIT) == 7 * GiB
+    assert parent("[part.pid for part in status().gpus[0].leases[0].parts]") == [first.pid]
+    second.wait_in_line("acquire('8GiB').memory")
+    first.kill()
+    assert second.result() == 8 * GiB
+
+
+@both_ways
+def test_a_deleted_ledger_hides_neither_from_the_other(lab, versions):
+    holder, other = lab.holder("0.6", **versions[0]), lab.process(**versions[1])
+    other("status()")
+    holder.signal(signal.SIGSTOP)
+    shutil.rmtree(lab.ledger)
+    with pytest.raises(AcquireTimeoutError):
+        other("acquire(0.6, timeout=0)")
+
+
+@both_ways
+def test_what_one_has_pickled_the_other_opens(lab, versions):
+    pickled, shown = lab.process(**versions[0])("""
+        import pickle
+        from gpusession.integrations.spark import task
+        try:
+            acquire("99GiB")
+        except gpusession.NoGpuError as error:
+            things = [error, error.reasons, gpusession.explain("CUDA error: out of memory")]
+        with acquire(0.5) as dev:
+            things += [dev.gpus, dev.usage(), status()]
+        pickle.dumps((things, task(abs))), list(map(str, things))
+    """)
+    assert lab.process(**versions[1])(f"""
+        import pickle
+        things, function = pickle.loads({pickled!r})
+        list(map(str, things)), things[-1].to_dict()["gpus"][0]["index"], function(-3)
+    """) == (shown, 0, 3)
+
+
+def test_a_job_goes_on_through_an_upgrade_and_its_later_children_are_capped(lab, using, release):
+    settings = using("release", lab)
+    run = sys.executable, "-m", "gpusession", "run", "--mem", "8G", "--"
+    job = lab.process(prefix=run, prelude="import os, subprocess, sys\n", **settings)
+    env = job("dict(os.environ)")
+
+    shutil.rmtree(release / "gpusession")
+    shutil.copytree(ROOT / "gpusession", release / "gpusession")
+
+    assert lab.process(prelude="import os\n", **env)(POOL_LIMIT) == 7 * GiB
+    child = lab.process(**env)
+    assert child("acquire('4GiB', timeout=0).memory") == 4 * GiB
+    assert [len(lease["parts"]) for lease in lab.leases()] == [1]
+    child.kill()
+    assert job.start("sys.exit(3)").process.wait() == 3
+    eventually(lambda: not lab.leases())
