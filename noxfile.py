@@ -16,6 +16,9 @@ nox.options.reuse_venv = "yes"
 nox.options.download_python = "never"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+#: Each session leaves a report here, from which `skips` tells what ran nowhere.
+REPORTS = Path(".nox/reports").absolute()
+SUPPORT = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, ["support", "."]))}
 OLD_STACKS = {
     "2.7": ["tensorflow-gpu==1.15.0", "protobuf<3.18", "grpcio==1.39.0", "Theano==1.0.5"],
     "3.7": ["tensorflow-gpu==1.15.5", "protobuf<3.21", "Theano==1.0.5"],
@@ -29,8 +32,9 @@ def install(session, group, *more):
     )
 
 
-def pytest(session, *arguments):
-    session.run("python", "-m", "pytest", *arguments, *session.posargs)
+def pytest(session, *arguments, python="python"):
+    report = f"--junitxml={REPORTS / session.name}.xml"
+    session.run(python, "-m", "pytest", report, *arguments, *session.posargs)
 
 
 def find_python(version):
@@ -70,11 +74,11 @@ for version in nox.project.python_versions(PROJECT):
             packages = nox.project.dependency_groups(PROJECT, "test")
             session.run(home / "bin/python", "-m", "pip", "install", "-q", "-e", ".", *packages)
             files = [
-                "tests/test_one_process.py",
-                "tests/test_children.py",
-                "tests/test_executor.py",
+                "tests/claim/test_one_process.py",
+                "tests/claim/test_children.py",
+                "tests/jobs/test_executor.py",
             ]
-            session.run(home / "bin/python", "-m", "pytest", "-n", "3", *files)
+            pytest(session, "-n", "3", *files, python=home / "bin/python")
 
 
 @nox.session(tags=["heavy"])
@@ -129,7 +133,8 @@ def slurm(session):
 def windows(session):
     """Locks, crashes and the queue under Wine."""
     install(session, "test")
-    session.run("python", "tests/windows/wine.py", str(session.cache_dir.absolute() / "wine"))
+    cache, report = session.cache_dir.absolute() / "wine", f"--junitxml=Z:{REPORTS}/windows.xml"
+    session.run("python", "tests/windows/wine.py", cache, report)
 
 
 @nox.session(tags=["heavy"])
@@ -145,11 +150,17 @@ def docs(session):
     session.run("sphinx-build", "-q", "-W", "-E", "docs", "docs/_build")
 
 
+@nox.session(venv_backend="none")
+def skips(session):
+    """After the default and the heavy sessions: fail if a test ran in none of them."""
+    session.run(sys.executable, "-m", "testbed.skips", REPORTS, env=SUPPORT)
+
+
 @nox.session
 def soak(session):
     """300 processes and 5,000 grants, with random kills. As root it runs as three users."""
     install(session, "test")
-    session.run("python", "tests/soak.py", *session.posargs)
+    session.run("python", "-m", "testbed.soak", *session.posargs, env=SUPPORT)
 
 
 def install_for_gpu(session, *more):
@@ -172,11 +183,11 @@ def bench(session):
         install_for_gpu(session, *nox.project.dependency_groups(PROJECT, "peers"))
     parts = ["overhead", "queueing", *(["peers", "throughput"] if cuda_major() else [])]
     for part in session.posargs or parts:
-        session.run("python", f"benchmarks/{part}.py")
+        session.run("python", f"benchmarks/{part}.py", env=SUPPORT)
 
 
 @nox.session
 def gpu(session):
     """The real thing. GPU 0 must be idle and have 24 GiB or more."""
     install_for_gpu(session)
-    pytest(session, "-s", "tests/gpu")
+    pytest(session, "-s", "tests/real_gpu")

@@ -1,8 +1,7 @@
 """What gpusession itself costs, on 8 stand-in GPUs and on the real driver if there is one."""
 
-from rig import BASELINE, CLAIM, cold, lab_with, report
-
-from standin import Gpu
+from testbed.standin import Gpu
+from testbed.timing import BASELINE, CLAIM, cold, lab_with, report
 
 WARM = """
 import pynvml, statistics

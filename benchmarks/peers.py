@@ -5,9 +5,8 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from rig import cold, lab_with, report
-
-from lab import eventually
+from testbed.lab import eventually
+from testbed.timing import cold, lab_with, report
 
 GiB = 2**30
 RESLOCK = """

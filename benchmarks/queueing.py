@@ -6,10 +6,9 @@ import statistics
 import time
 from pathlib import Path
 
-from rig import lab_with, report
-
-from lab import eventually
-from standin import Gpu
+from testbed.lab import eventually
+from testbed.standin import Gpu
+from testbed.timing import lab_with, report
 
 NOW = "time.monotonic()"  # One clock for every process.
 

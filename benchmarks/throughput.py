@@ -5,10 +5,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rig import lab_with, report
+from testbed.timing import lab_with, report
 
 HERE = Path(__file__).resolve().parent
 IMPORT = f"sys.path.append({str(HERE)!r}); import training\n"
+#: A released process keeps its caps and its upkeep thread. This takes both away.
+TURN_OFF = """
+from gpusession._claim.process import PROCESS, Phase, State
+PROCESS.state.lease.end(), PROCESS.enter(State(Phase.FREE)), PROCESS.pin.caps.enforce(None)
+"""
 SWEEP = """
 start = time.monotonic()
 with gpusession.Executor(mem=0.1, mps={}) as pool:
@@ -29,10 +34,9 @@ def step_cost(lab):
     """In one process, taking turns: two processes differ by more than is to be measured."""
     job = lab.process()
     job(IMPORT + "acquire(0.5); training.train(300); current().release()")
-    off = "gpusession._host.keeper.keep(None); gpusession._pinning.CAPS.enforce(None)\n"
     plain, leased = [], []
     for _ in range(24):  # Each run is long enough for the watcher to look once.
-        plain.append(sum(job(off + "training.train(800)")[1:]))
+        plain.append(sum(job(TURN_OFF + "training.train(800)")[1:]))
         leased.append(sum(job("with acquire(0.5): times = training.train(800)\ntimes")[1:]))
     job.kill()
     return statistics.median(plain) / 700, statistics.median(leased) / 700

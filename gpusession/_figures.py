@@ -1,6 +1,4 @@
-"""What a session tells about itself. Imported on demand, since dataclasses are slow to define."""
-
-from __future__ import annotations
+"""What a session tells about itself. Users' pickles name this module, so it cannot move."""
 
 from dataclasses import dataclass
 

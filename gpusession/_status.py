@@ -11,8 +11,8 @@ from ._core.model import Card, Holder, Lease, Snapshot, Waiter
 from ._core.request import describe
 from ._core.sizes import show
 from ._core.tables import Table
-from ._host.machine import Machine
-from ._host.nvml import Unavailable
+from ._gpu.machine import Machine
+from ._gpu.nvml import Unavailable
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False  # Importing typing would cost more than the rest of `import gpusession`.
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from collections.abc import Iterable
+from typing import NamedTuple
 
-    from ._core.model import Reason
+
+class Reason(NamedTuple):
+    """Why one GPU was passed over."""
+
+    index: int  # type: ignore[assignment]
+    uuid: str
+    cause: str
+    detail: str
+
+    def __str__(self) -> str:
+        mig = f" ({self.uuid[:12]})" if self.uuid.startswith("MIG-") else ""
+        return f"GPU {self.index}{mig}: {self.detail}"
+
+
+Reason.__module__ = "gpusession._core.model"  # Every release looks for it there in a pickle.
 
 
 class GpuSessionError(Exception):

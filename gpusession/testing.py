@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ._host import location, simulation
+from ._gpu import simulation
+from ._ledger import location
 from ._session import current
 from .errors import InvalidRequestError
 
@@ -26,7 +27,7 @@ def simulate(gpus: str = "4x24GiB") -> Iterator[None]:
             "simulate() cannot begin while a session is live.", fix="Release that session first."
         )
     with tempfile.TemporaryDirectory(prefix="gpusession-") as folder:
-        settings = {simulation.SETTING: gpus, location.SETTING: folder}
+        settings = {simulation.SIMULATE_VARIABLE: gpus, location.FOLDER_VARIABLE: folder}
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)
         try:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from lab import Lab
-from standin import Gpu, Machine
+from testbed.lab import Lab
+from testbed.standin import Gpu, Machine
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

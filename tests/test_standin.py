@@ -7,19 +7,19 @@ import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-from standin import GiB, Gpu, Machine, MiB
+from testbed.lab import TESTBED
+from testbed.standin import GiB, Gpu, Machine, MiB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in is a Linux library")
 
 CONTEXT = 500 * MiB
 PRELUDE = """
 import ctypes, os, sys
-from standin import GiB, MiB, cuda
+from testbed.standin import GiB, MiB, cuda
 
 def code(call, *arguments):
     try:
@@ -56,7 +56,7 @@ def start():
 
     def start(machine, *parts, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
-        env |= {**machine.env, "PYTHONPATH": str(Path(__file__).parent), **variables}
+        env |= {**machine.env, "PYTHONPATH": str(TESTBED.parent), **variables}
         command = [sys.executable, "-c", PRELUDE + "".join(map(textwrap.dedent, parts))]
         pipe = subprocess.PIPE
         children.append(Child(command, env=env, stdin=pipe, stdout=pipe, text=True))

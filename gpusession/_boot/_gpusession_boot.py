@@ -17,13 +17,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _ALIAS = "_gpusession_inherited"
 
 
-class _Tripwire:
+class _ImportWatcher:
     """Most children never import a framework, and pay for no more than this."""
 
     def __init__(self) -> None:
-        files = os.listdir(os.path.join(_PACKAGE, "_adapters"))
+        files = os.listdir(os.path.join(_PACKAGE, "_caps", "frameworks"))
         self.frameworks = {file[:-3] for file in files if file.endswith(".py")}
-        self.frameworks -= {"base", "caps", "__init__"}
         self.caps: Any = None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
@@ -32,18 +31,19 @@ class _Tripwire:
         self.frameworks.clear()
         package = sys.modules[_ALIAS] = type(sys)(_ALIAS)
         package.__path__ = [_PACKAGE]
-        module = __import__(f"{_ALIAS}._adapters.caps", fromlist=["Caps"])
-        self.caps = module.CAPS
+        module = __import__(f"{_ALIAS}._caps.caps", fromlist=["Caps"])
+        self.caps = module.Caps()
         self.caps.enforce(module.Plan.inherited())
         # This import has already passed the place where the hook now stands.
         return self.caps.hook.find_spec(name, path, target)
 
 
 def stand_down() -> None:
-    _tripwire.frameworks.clear()
-    if _tripwire.caps is not None:
-        _tripwire.caps.enforce(None)
+    """Called, by any release, when this child gets a session and caps of its own."""
+    _watcher.frameworks.clear()
+    if _watcher.caps is not None:
+        _watcher.caps.enforce(None)
 
 
-_tripwire = _Tripwire()
-sys.meta_path.insert(0, _tripwire)
+_watcher = _ImportWatcher()
+sys.meta_path.insert(0, _watcher)

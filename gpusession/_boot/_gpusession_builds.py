@@ -10,7 +10,7 @@ MYPY = False
 if MYPY:
     from typing import Any, Optional
 
-SETTING = "GPUSESSION_CHECK"
+CHECK_VARIABLE = "GPUSESSION_CHECK"
 TITLES = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX", "cupy": "CuPy"}
 
 _OLDEST_CARD = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
@@ -26,7 +26,7 @@ _TF_CONFIGS = [
 
 def wanted():
     # type: () -> bool
-    return os.environ.get(SETTING, "").strip().lower() not in ("0", "off", "no", "false")
+    return os.environ.get(CHECK_VARIABLE, "").strip().lower() not in ("0", "off", "no", "false")
 
 
 def read(name, site):

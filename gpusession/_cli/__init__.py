@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from .._host import console
+from .._caps import console
 from ..errors import GpuSessionError, InvalidRequestError
 
 _COMMANDS = {
@@ -51,6 +51,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except KeyboardInterrupt:
-        from .._host.native import system
+        from .._os.native import system
 
         return system.exit_interrupted()

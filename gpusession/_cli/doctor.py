@@ -11,7 +11,6 @@ import warnings
 from dataclasses import asdict
 
 from .._doctor import examine
-from .._host import notice
 from ..errors import GpuSessionWarning, InvalidRequestError
 
 
@@ -29,7 +28,6 @@ def execute(options: argparse.Namespace) -> int:
         )
     # What a claim would say on the way is in the report.
     warnings.simplefilter("ignore", GpuSessionWarning)
-    notice.relay = lambda *message: None
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(number, lambda n, _: sys.exit(128 + n))  # So that a trial is ended too.
     report = examine(options.python, options.timeout)

@@ -7,9 +7,7 @@ import json
 import shlex
 import sys
 
-from .. import _selection
-from .._adapters import ADAPTERS
-from .._core.request import parse_request
+from .._claim.selecting import find_machine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +19,9 @@ def execute(options: argparse.Namespace) -> int:
     if options.script:
         print(f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -m gpusession spark-discover")
         return 0
-    machine = _selection.machine_for(parse_request(frameworks=ADAPTERS))
+    machine = find_machine()
     assert machine is not None
-    cards = machine.cards if machine.simulated else _selection.inherited(machine.cards)
-    readings = filter(None, map(machine.gpus.read, cards))
+    readings = filter(None, map(machine.gpus.read, machine.inherited()))
     # UUIDs, since an index can mean another GPU inside a container.
     addresses = [reading.card.uuid for reading in readings if reading.mode != "prohibited"]
     print(json.dumps({"name": "gpu", "addresses": addresses}))

@@ -7,7 +7,8 @@ Annotations kept as text would add to it too, since each is compiled.
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from .sizes import Size
+from ..errors import Reason as Reason  # Pickles find it here.
+from .sizes import WHOLE, Size
 
 Mode = Literal["shared", "exclusive", "prohibited"]
 
@@ -84,7 +85,7 @@ class Lease(NamedTuple):
     #: None if the entry cannot be read. It then claims its cards whole.
     holder: Holder | None
     parts: Mapping[str, Part]
-    size: Size = Size()
+    size: Size = WHOLE
     since: float = 0.0
     #: When `parts` were last admitted.
     granted: float = 0.0
@@ -132,16 +133,3 @@ class Snapshot(NamedTuple):
     #: Leases whose holders died so lately that the driver may still count their memory.
     gone: tuple[Lease, ...] = ()
     now: float = 0.0
-
-
-class Reason(NamedTuple):
-    """Why one GPU was passed over."""
-
-    index: int  # type: ignore[assignment]
-    uuid: str
-    cause: str
-    detail: str
-
-    def __str__(self) -> str:
-        mig = f" ({self.uuid[:12]})" if self.uuid.startswith("MIG-") else ""
-        return f"GPU {self.index}{mig}: {self.detail}"

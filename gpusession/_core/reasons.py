@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from .accounting import STRAY, Room, Tenant
 from .model import Card, Holder, Reason, Want
 from .placement import Fit, nominal
-from .records import inert
 from .sizes import LEAST_BUDGET, show
+from .text import inert
 
 _MOST_NAMED = 4
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .sizes import Size, parse_mem
-
-LONGEST_LABEL = 200
+from .text import LONGEST_LABEL
 
 _BACKEND_ALIASES = {"pytorch": "torch", "tf": "tensorflow"}
 
 
 class Request(NamedTuple):
-    size: Size
+    #: None if `mem` was not given. That usually means a whole GPU, but not in a live session or
+    #: under a scheduler.
+    size: Size | None
     count: int  # type: ignore[assignment]
     growth: bool
     timeout: float | None
@@ -32,9 +33,6 @@ class Request(NamedTuple):
     owner: str | None = None
     #: Frameworks that another process is known to be about to run under this lease.
     builds: tuple[dict[str, Any], ...] = ()
-
-    def __str__(self) -> str:
-        return describe(self.size, self.count)
 
 
 def describe(size: Size, count: int) -> str:
@@ -68,7 +66,7 @@ def parse_request(
     if fallback not in (None, "cpu"):
         raise _refusal("fallback", fallback, "Give 'cpu', or None to fail where there is no GPU.")
     return Request(
-        size=parse_mem(mem),
+        size=None if mem is None else parse_mem(mem),
         count=parse_count("count", count),
         growth=_flag("growth", growth),
         timeout=parse_timeout(timeout),

@@ -41,6 +41,9 @@ class Size(NamedTuple):
         return "a whole GPU" if self.nbytes is None else show(self.nbytes)
 
 
+WHOLE = Size()
+
+
 def allowance(budget: int) -> int:
     """The part of a budget that is kept back for what no framework's cap counts.
 
@@ -72,7 +75,7 @@ def parse_bytes(text: str) -> int | None:
 def parse_mem(mem: object) -> Size:
     """Read the ``mem`` argument, refusing whatever could be meant in two ways."""
     if mem is None:
-        return Size()
+        return WHOLE
     if isinstance(mem, str):
         return _from_text(mem)
     if isinstance(mem, bool):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .records import inert
+from .text import inert
 
 
 class Table(NamedTuple):

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from .._boot import _gpusession_builds as builds
-from .._host.interpreter import Question
-from .._host.machine import Machine
+from .._gpu.machine import Machine
+from .._jobs.probe import Probe
 from ..errors import InvalidRequestError
 from .report import Report
 
@@ -30,21 +30,21 @@ def examine(
 ) -> list[dict[str, Any]]:
     """Gives the builds that are worth a trial."""
     try:
-        answer = Question(python).answer(timeout)
+        answer = Probe(python).answer(timeout)
     except OSError as error:
         problem = f"--python {python!r} cannot be run: {error.strerror}."
         raise InvalidRequestError(problem, fix="Give the path of a Python interpreter.") from error
-    if "sites" not in answer.report:
+    if answer.python is None:
         problem = f"--python {python!r} did not answer as a Python would."
         raise InvalidRequestError(
             problem, fix="Give the path of a Python interpreter, 2.7 or later."
         )
-    report.facts.append(f"Python {answer.report['python']} at {python}")
-    _clashes(report, installed(answer.report["path"]))
-    found = [builds.read(name, site) for name, site in answer.report["sites"].items()]
+    report.facts.append(f"Python {answer.python} at {python}")
+    _clashes(report, installed(answer.path))
+    found = [builds.read(name, site) for name, site in answer.sites.items()]
     if not found:
         report.facts.append(f"None of {', '.join(builds.TITLES.values())} is installed there.")
-    return [build for build in found if _suits(report, build, machine, answer.report["path"])]
+    return [build for build in found if _suits(report, build, machine, answer.path)]
 
 
 def installed(folders: Iterable[str]) -> dict[str, str]:
@@ -76,7 +76,9 @@ def _clashes(report: Report, versions: dict[str, str]) -> None:
             report.add("library_mismatch", evidence, "Install both at one version.", error=False)
 
 
-def _suits(report: Report, build: dict[str, Any], machine: Machine | None, path: list[str]) -> bool:
+def _suits(
+    report: Report, build: dict[str, Any], machine: Machine | None, path: Iterable[str]
+) -> bool:
     report.facts.append(f"{builds.describe(build)} in {build['site']}")
     plain_jax = build["name"] == "jax" and not any(
         "cuda" in name + version for name, version in installed(path).items() if "jax" in name

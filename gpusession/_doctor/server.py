@@ -9,14 +9,13 @@ import stat
 import time
 from collections.abc import Sequence
 
-from .. import __version__, _selection
+from .. import __version__, _schedulers
 from .._core import accounting, reasons, visibility
 from .._core.model import Card, Want
-from .._core.sizes import LEAST_BUDGET, Size, show
-from .._host import location
-from .._host.machine import Machine
-from .._host.nvml import Unavailable
-from .._schedulers import slurm
+from .._core.sizes import LEAST_BUDGET, WHOLE, show
+from .._gpu.machine import Machine
+from .._gpu.nvml import Unavailable
+from .._ledger import location
 from ..errors import GpuSessionError
 from .report import Report
 
@@ -61,15 +60,14 @@ def _no_driver(report: Report, failure: Unavailable) -> None:
 def _visible(report: Report, cards: Sequence[Card]) -> Sequence[Card]:
     value = os.environ.get(_VISIBLE)
     try:
-        shown = _selection.inherited(cards)
+        shown = _schedulers.inherited(cards)
     except GpuSessionError as error:
         report.add("visibility", error.problem, error.fix, error=True)
         return ()
     known = ", ".join(map(str, sorted({card.index for card in cards})))
     fix = f"Unset it, or list each GPU once, by UUID or from {known}, with no quotes."
-    if slurm.gave_no_gpu():
-        evidence = f"Slurm job {slurm.job()} was given no GPU."
-        report.add("visibility", evidence, slurm.NO_GPU, error=True)
+    if no_gpu := _schedulers.device_manager().why_no_gpu():
+        report.add("visibility", *no_gpu, error=True)
     elif not cards:
         report.add("visibility", "The driver finds no GPU.", "Check `nvidia-smi -L`.", error=True)
     elif value is None and not shown:
@@ -117,7 +115,7 @@ def _cards(report: Report, machine: Machine, visible: Sequence[Card]) -> bool:
             report.add("driver_mismatch", evidence, fix, error=not usable)
             continue
         mode, capability = room.reading.mode, ".".join(map(str, card.capability or "?"))
-        holders = reasons.reason(room, "in_use", Want(Size(), 1, ())).detail
+        holders = reasons.reason(room, "in_use", Want(WHOLE, 1, ())).detail
         state = holders if room.tenants or room.busy else "idle"
         report.facts.append(
             f"{title}: {card.name}, capability {capability}, {mode}, "

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from .._adapters import ADAPTERS
+from typing_extensions import override
+
 from .._boot import _gpusession_builds as builds
-from .._core.records import inert
+from .._caps.frameworks import ADAPTERS
+from .._claim.notice import Notice
 from .._core.request import parse_request
+from .._core.text import inert
 from .._explain import explain
-from .._host.interpreter import Answer, Question
+from .._jobs.probe import Answer, Probe
 from .._session import open_session
 from ..errors import AcquireTimeoutError, GpuSessionError, IncompatibleError
 from . import libraries
@@ -18,12 +22,18 @@ from .report import Report
 _RIGHT = 256  # Every entry of the product of two such matrices of ones.
 
 
+class _Silence(Notice):
+    @override
+    def show(self, headline: str, details: Sequence[str], brief: str) -> None:
+        """What the claim would say on its way is in the report."""
+
+
 def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> None:
     title = builds.TITLES[build["name"]]
     request = parse_request("1536MiB", frameworks=ADAPTERS, timeout=1, label="gpusession doctor")
     try:
-        with open_session(request._replace(builds=(build,))) as dev:
-            answer = Question(python, build["name"]).answer(timeout)
+        with open_session(request._replace(builds=(build,)), _Silence()) as dev:
+            answer = Probe(python, build["name"]).answer(timeout)
     except GpuSessionError as error:
         causes = {reason.cause for reason in error.reasons}
         cause = "exclusive_mode" if causes == {"exclusive"} else "gpu_contention"
@@ -38,10 +48,8 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
         )
         return
 
-    worked = answer.report.get("result") == _RIGHT
-    blamed = libraries.examine(
-        report, python, build, answer.report.get("libraries", []), failed=not worked
-    )
+    worked = answer.result == _RIGHT
+    blamed = libraries.examine(report, python, build, answer.libraries, failed=not worked)
     if worked:
         report.facts.append(f"{title}: the matrix product on GPU {dev.index} is right")
     elif answer.code is None:
@@ -63,8 +71,8 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
 
 
 def _how(answer: Answer) -> str:
-    if "result" in answer.report:
-        return f"gave {answer.report['result']}, not {_RIGHT}."
+    if answer.result is not None:
+        return f"gave {answer.result}, not {_RIGHT}."
     lines = answer.output.splitlines()
     last = next((line for line in reversed(lines) if "Error" in line), lines[-1] if lines else "")
     if answer.code and answer.code < 0 and "Error" not in last:

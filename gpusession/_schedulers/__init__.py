@@ -1,1 +1,82 @@
-"""What a launcher or scheduler has already decided for this process."""
+"""What launchers and schedulers have already decided for this process.
+
+There is one file for each of them, and every `Scheduler` in this folder is found and used.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+
+from .._caps import driver
+from .._core import visibility
+from .._core.model import Card
+from ..errors import NoGpuError
+from .base import Assignment, Rank, Scheduler
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+_ALL = sorted((kind() for kind in Scheduler.__subclasses__()), key=lambda s: -s.depth)
+
+
+def present() -> list[Scheduler]:
+    return [scheduler for scheduler in _ALL if scheduler.is_present()]
+
+
+def device_manager() -> Scheduler:
+    return next((s for s in present() if s.manages_devices), Scheduler())
+
+
+def assignment(cards: Sequence[Card], count: int, *, simulated: bool) -> Assignment | None:
+    deciding = (s for s in present() if s.applies_to_simulation or not simulated)
+    return next(filter(None, (s.assignment(cards, count) for s in deciding)), None)
+
+
+def rank() -> Rank | None:
+    return next(filter(None, (s.rank() for s in present())), None)
+
+
+def settings() -> dict[str, str | None]:
+    return {name: value for s in _ALL for name, value in s.settings().items()}
+
+
+def task() -> object:
+    return next((task for s in present() if (task := s.task()) is not None), None)
+
+
+def inherited(cards: Sequence[Card]) -> list[Card]:
+    """The cards that ``CUDA_VISIBLE_DEVICES`` and every scheduler allow, in CUDA's order."""
+    permitted = set(cards).intersection(*(s.allowed(cards) for s in present()))
+    return [card for card in _listed(cards) if card in permitted]
+
+
+def why_hidden(card: Card, cards: Sequence[Card]) -> str:
+    manager = device_manager()
+    hiding = [] if manager.manages_devices else present()
+    return next((s for s in hiding if card not in s.allowed(cards)), manager).why_hidden()
+
+
+def named(bare_uuids: Sequence[str], cards: Sequence[Card]) -> list[Card]:
+    """The cards that CUDA means by these UUIDs."""
+    return [card for uuid in bare_uuids for card in cards if driver.bare(card.uuid) == uuid]
+
+
+def _listed(cards: Sequence[Card]) -> Sequence[Card]:
+    manager = device_manager()
+    value = manager.device_list(cards)
+    if value is None:
+        return cards
+    by_index = visibility.uses_indices(value) and not visibility.names_no_gpu(value)
+    order = manager.numbering(cards) if by_index else cards
+    if order is not None:
+        return visibility.visible(value, order)
+    seen = driver.ask_a_child()
+    if seen is None:
+        raise NoGpuError(
+            f"It is not certain which GPUs CUDA_VISIBLE_DEVICES={value!r} means on this machine, "
+            "and CUDA could not be started to ask.",
+            fix="List UUIDs there (see `nvidia-smi -L`), or set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
+        )
+    return named(seen[0], cards)

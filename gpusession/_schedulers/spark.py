@@ -10,10 +10,10 @@ from .._core import visibility
 from .._core.model import Card
 from ..errors import InvalidRequestError, NoGpuError
 from . import containers
-from .assignment import Assignment
+from .base import Assignment, Scheduler
 
 AMOUNT = "spark.task.resource.gpu.amount"
-REUSE = (
+_REUSE = (
     "Spark reuses its Python workers. Decorate the function with "
     "gpusession.integrations.spark.task, or set spark.python.worker.reuse=false."
 )
@@ -22,31 +22,35 @@ _DISCOVERY = (
     "discoveryScript: `gpusession spark-discover` gives addresses that mean the same everywhere."
 )
 
-#: The task's amount. A worker cannot see it, so `integrations.spark.task` brings it along.
-amount: float | None = None
-#: The PID of the process that this worker last handed a task to.
-delegate: int | None = None
+
+class Spark(Scheduler):
+    applies_to_simulation = True
+    depth = 1
+    #: The task's amount. A worker cannot see it, so `integrations.spark.task` brings it along.
+    amount: float | None = None
+
+    def is_present(self) -> bool:
+        return _context() is not None
+
+    def task(self) -> object:
+        context = _context()
+        return context and context.taskAttemptId()
+
+    def assignment(self, cards: Sequence[Card], count: int) -> Assignment | None:
+        gpus = (_context().resources() or {}).get("gpu")
+        if not gpus:
+            return None
+        return Assignment(
+            f"Spark decides this task's GPUs and share: see {AMOUNT}.",
+            [_card(address, cards) for address in dict.fromkeys(gpus.addresses)],
+            share=self.amount if self.amount is not None and self.amount < 1 else None,
+            reselection_fix=_REUSE,
+        )
 
 
-def task() -> Any:
+def _context() -> Any:
     module = sys.modules.get("pyspark.taskcontext")
     return module and module.TaskContext.get()
-
-
-def attempt() -> int | None:
-    """Which task is running, if any."""
-    context = task()
-    return None if context is None else int(context.taskAttemptId())
-
-
-def assignment(cards: Sequence[Card]) -> Assignment | None:
-    context = task()
-    gpus = context and (context.resources() or {}).get("gpu")
-    if not gpus:
-        return None
-    found = [_card(address, cards) for address in dict.fromkeys(gpus.addresses)]
-    share = amount if amount is not None and amount < 1 else None
-    return Assignment(f"Spark decides this task's GPUs and share: see {AMOUNT}.", found, share)
 
 
 def _card(address: str, cards: Sequence[Card]) -> Card:

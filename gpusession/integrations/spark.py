@@ -11,15 +11,18 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar, cast
 
 import cloudpickle
 
-from .._host import environment
-from .._schedulers import spark
+from .. import _schedulers
+from .._claim.process import PROCESS
+from .._jobs.messages import Call, Channel, Ended, Message, Ready
+from .._jobs.worker import Worker
+from .._schedulers.spark import AMOUNT, Spark
 from ..errors import InvalidRequestError
-from . import _worker
 
 __all__ = ["task"]
 
@@ -75,23 +78,22 @@ class _Task:
 
     def _exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Yields whether the result is a stream, with the result if not; and then the stream."""
-        sent = [_Feed(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
+        sent = [_Pull(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
         call = _dumps((_serve, (self._function, sent, kwargs, self._amount, _state()), {}))
-        worker, streams = _worker.Worker(None, environment.outer()), False
-        spark.delegate = worker.pid
+        worker, streams = Worker(None, PROCESS.pin.environment.without_changes()), False
+        PROCESS.delegate = worker.child.pid
         try:
-            while (message := worker.receive())[0] != "ended":
-                kind, content = message
-                if kind == "ready":
-                    worker.send(call)
-                elif kind == "pull":
-                    worker.send(_dumps(_batch(args[content])))
-                elif kind == "streaming":
-                    streams = True
-                    yield True, None
-                elif kind == "items":
-                    yield from pickle.loads(content)
-                elif not worker.has_news(within=5):  # It has answered, and a thread keeps it alive.
+            while not isinstance(message := worker.hear(), Ended):
+                if isinstance(message, Ready):
+                    worker.channel.tell(Call(call, with_channel=True))
+                elif isinstance(message, _Pull):
+                    worker.channel.tell(_Items(_dumps(_batch(args[message.position]))))
+                elif isinstance(message, _Items):
+                    if not streams:
+                        streams = True
+                        yield True, None
+                    yield from pickle.loads(message.pickled)
+                elif not worker.channel.poll(5):  # It has answered, and a thread keeps it alive.
                     break
         finally:
             worker.end()
@@ -100,37 +102,45 @@ class _Task:
             yield False, result
 
 
-class _Feed:
-    """Stands for an iterator that stays in Spark's worker."""
+@dataclass
+class _Items(Message):
+    """A list of a stream's next items. A result that is a stream begins with an empty one."""
 
-    def __init__(self, position: int) -> None:
-        self._position = position
+    pickled: bytes
 
-    def items(self) -> Iterator[Any]:
+
+@dataclass
+class _Pull(Message):
+    """Asks for more of an iterator, which stays in Spark's worker."""
+
+    position: int
+
+    def items(self, channel: Channel) -> Iterator[Any]:
         while True:
-            _worker.parent.send(("pull", self._position))
-            batch = pickle.loads(_worker.parent.recv_bytes())
-            if not batch:
+            channel.tell(self)
+            answer = channel.hear()
+            if not isinstance(answer, _Items) or not (batch := pickle.loads(answer.pickled)):
                 return
             yield from batch
 
 
 def _serve(
+    channel: Channel,
     function: Callable[..., Any],
     args: list[Any],
     kwargs: dict[str, Any],
     amount: float | None,
     state: Any,
 ) -> Any:
-    spark.amount = amount
+    Spark.amount = amount
     for owner, name, value in state:
         setattr(owner, name, value)
-    result = function(*(a.items() if isinstance(a, _Feed) else a for a in args), **kwargs)
+    result = function(*(a.items(channel) if isinstance(a, _Pull) else a for a in args), **kwargs)
     if not isinstance(result, Iterator):
         return result
-    _worker.parent.send(("streaming", None))
+    channel.tell(_Items(pickle.dumps([])))
     for item in result:  # One at a time, since a generator may reuse what it has yielded.
-        _worker.parent.send(("items", cloudpickle.dumps([item])))
+        channel.tell(_Items(cloudpickle.dumps([item])))
     return None
 
 
@@ -157,10 +167,10 @@ def _drivers_amount() -> float | None:
     context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
     sessions = getattr(sys.modules.get("pyspark.sql"), "SparkSession", None)
     if context and context._active_spark_context:
-        written = context._active_spark_context.getConf().get(spark.AMOUNT)
+        written = context._active_spark_context.getConf().get(AMOUNT)
     else:  # Spark Connect has a session and no context.
-        session = sessions and spark.task() is None and sessions.getActiveSession()
-        written = session.conf.get(spark.AMOUNT, None) if session else None
+        session = sessions and _schedulers.task() is None and sessions.getActiveSession()
+        written = session.conf.get(AMOUNT, None) if session else None
     return float(written) if written else None
 
 

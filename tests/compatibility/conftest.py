@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from lab import ROOT
+from testbed.lab import ROOT
 
 RELEASE = "8493615"
 

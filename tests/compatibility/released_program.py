@@ -129,7 +129,7 @@ def executor():
 
 
 def status():
-    start = "from standin import cuda; cuda.context(); print(flush=True); input()"
+    start = "from testbed.standin import cuda; cuda.context(); print(flush=True); input()"
     part = "import gpusession; gpusession.acquire('2G'); print(flush=True); input()"
     options = "--mem", "4G", "--count", "1", "--devices", "0", "--timeout", "9", "--label", "job"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from test_mps import with_mps
+from tests.gpu.test_mps import with_mps
 
 PROGRAM = Path(__file__).with_name("released_program.py")
 NAMED = "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from gpusession import AcquireTimeoutError
-from lab import ROOT, eventually
-from standin import GiB
-from test_jax import POOL_LIMIT
-from test_queue import service_order
+from testbed.lab import ROOT, eventually
+from testbed.standin import GiB
+from tests.caps.test_jax import POOL_LIMIT
+from tests.claim.test_queue import service_order
 
 both_ways = pytest.mark.parametrize("order", [("release", "today"), ("today", "release")])
 

@@ -1,9 +1,9 @@
-"""What the real JAX and CuPy can show without a GPU. Their allocators are run in `tests/gpu`."""
+"""What the real JAX and CuPy can show without a GPU. `tests/real_gpu` runs their pools."""
 
 import pytest
 
 from gpusession import IncompatibleError
-from standin import Gpu
+from testbed.standin import Gpu
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -11,7 +11,7 @@ def test_importing_them_does_not_start_cuda(build, order):
     job, steps = build(1).process(), ["import jax, cupy", "dev = acquire('8GiB')"]
     for step in steps if order == "before" else reversed(steps):
         job(step)
-    assert not job("gpusession._host.driver.started()")
+    assert not job("gpusession._caps.driver.started()")
     assert job.said == ""
 
 
@@ -46,7 +46,7 @@ def test_a_cuda_13_wheel_is_refused_on_an_old_card_and_an_old_driver(build, back
 def test_the_architectures_read_from_pytorchs_files_are_those_that_it_reports(build):
     read, reported = build(1).process()("""
         import torch
-        from gpusession._adapters.caps import read_build
+        from gpusession._caps.caps import read_build
         found = read_build("torch", torch.__file__)
         listed = [f"sm_{a}" for a in found["binaries"]] + [f"compute_{a}" for a in found["ptx"]]
         listed, torch._C._cuda_getArchFlags().split()

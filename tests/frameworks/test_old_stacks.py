@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from standin import GiB, Gpu, MiB
-from standin import build as libraries
-from test_doctor import doctor
+from testbed.standin import GiB, Gpu, MiB, build as libraries
+from tests.doctor.test_doctor import doctor
 
 TURING = Gpu(capability=(7, 5))
 TENSORFLOW = """

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from lab import CONTAINER, needs_namespaces, needs_root
-from standin import GiB, MiB
+from testbed.lab import CONTAINER, needs_namespaces, needs_root
+from testbed.standin import GiB, MiB
 
 pytestmark = [needs_root, needs_namespaces]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpusession import NoGpuError
-from lab import Lab, eventually
-from standin import GiB, Gpu, Machine, MiB
+from testbed.lab import Lab, eventually
+from testbed.standin import GiB, Gpu, Machine, MiB
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -199,7 +199,7 @@ def test_several_addresses_and_a_renumbered_container(build):
         ("given('7'); acquire()", "'7', which is no GPU.*discoveryScript"),
         ("given('0'); acquire('99GiB')", "(?s)never give.*spark.task.resource.gpu.amount"),
         (
-            "given('0'); gpusession._schedulers.spark.amount = 0.01; acquire()",
+            "given('0'); gpusession._schedulers.spark.Spark.amount = 0.01; acquire()",
             "(?s)context.*gpu.amount",
         ),
     ],

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-import wrong_cublas
 from gpusession import ReselectionError
-from lab import ROOT
-from standin import GiB, Gpu, MiB
-from test_doctor import doctor
+from testbed import wrong_cublas
+from testbed.lab import ROOT
+from testbed.standin import GiB, Gpu, MiB
+from tests.doctor.test_doctor import doctor
 
 IMPORT = """
 import tensorflow as tf

@@ -5,11 +5,11 @@ import textwrap
 
 import pytest
 
-import wrong_cublas
 from gpusession import ReselectionError
-from lab import ROOT, eventually
-from standin import GiB, MiB
-from test_doctor import doctor
+from testbed import wrong_cublas
+from testbed.lab import ROOT, eventually
+from testbed.standin import GiB, MiB
+from tests.doctor.test_doctor import doctor
 
 IMPORT = """
 import torch
@@ -35,7 +35,7 @@ def test_the_cap_holds_and_cuda_starts_only_with_the_program(lab, order):
     job = lab.process(PYTORCH_ALLOC_CONF="max_split_size_mb:512")
     for step in steps if order == "before" else reversed(steps):
         job(step)
-    assert not job("gpusession._host.driver.started()")
+    assert not job("gpusession._caps.driver.started()")
     assert job("torch.cuda.device_count(), str(dev.torch), fill(dev.device)") == (
         1,
         "cuda:0",

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lab import ROOT
+from testbed.lab import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 

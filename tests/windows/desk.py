@@ -1,6 +1,6 @@
 """A Windows machine with a ledger of its own, and real processes on it.
 
-`tests/lab.py` does the same on Linux, with descriptors and signals that Windows lacks.
+`testbed.lab` does the same on Linux, with descriptors and signals that Windows lacks.
 """
 
 import json

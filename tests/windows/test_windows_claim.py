@@ -8,7 +8,7 @@ def test_the_pin_reaches_a_driver_that_we_never_load(desk):
     job = desk.holder("0.5, devices=1")
     assert job("ctypes.WinDLL('kernel32').GetModuleHandleW('nvcuda.dll')") == 0
     assert job("start_cuda()") == 0
-    assert job("from gpusession._host import driver; driver.visible()") == ["02" + "0" * 30]
+    assert job("from gpusession._caps import driver; driver.visible()") == ["02" + "0" * 30]
     job("dev.release()")
     with pytest.raises(Refused, match="ReselectionError"):
         job("acquire(0.5, devices=0)")

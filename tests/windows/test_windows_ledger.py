@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 from desk import Refused, eventually
 
-from gpusession._host.folder import Folder
-from gpusession._host.location import Location
-from gpusession._host.windows import api
+from gpusession._os.files import Location
+from gpusession._os.native import Folder
+from gpusession._os.windows import api
 
 
 def test_shares_fill_a_card_and_no_more(desk):
@@ -67,7 +67,7 @@ def test_the_queue_keeps_its_order_and_drops_the_dead(desk):
 
 def test_the_lock_names_a_stuck_holder_and_ends_with_it(desk):
     stuck = desk.process().start("""
-        from gpusession._host.machine import Machine
+        from gpusession._gpu.machine import Machine
         Machine().ledger.locked(lambda _: (print("in", file=sys.stderr), time.sleep(60)), None)
     """)
     eventually(lambda: "in" in stuck.said)
@@ -103,7 +103,7 @@ def test_a_holder_registers_again_when_the_folder_is_deleted(desk):
 
 
 def test_an_undisturbed_holder_finds_its_entry_intact(desk):
-    assert desk.holder("0.5")("dev._tenure.entry.intact()")
+    assert desk.holder("0.5")("dev._lease.entry.intact()")
 
 
 def test_a_resize_waits_for_a_reader_of_its_record(desk):

@@ -1,0 +1,166 @@
+"""What gpusession needs from a framework."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from . import console
+from .environment import Environment
+
+
+class Cap(NamedTuple):
+    """One framework's limits, by CUDA's device number."""
+
+    #: None for a GPU that is visible but outside the lease.
+    limits: tuple[int | None, ...]
+    #: The memory that CUDA reports for each GPU, which frameworks take their fractions of.
+    totals: tuple[int, ...]
+    preallocate: bool = False
+    #: Whether the GPUs have no other tenant.
+    sole: bool = False
+    #: Whether the driver enforces the budget, whatever the framework does.
+    hard: bool = False
+    #: For a rank, the one GPU that it may preallocate on.
+    own: int | None = None
+
+    def each(self) -> list[tuple[int, int]]:
+        return [(n, limit) for n, limit in enumerate(self.limits) if limit is not None]
+
+    @property
+    def least(self) -> int:
+        return min(limit for _, limit in self.each())
+
+    @property
+    def fraction(self) -> float:
+        """For a framework that has one setting for all of its GPUs."""
+        return min(exact_fraction(limit, self.totals[n]) for n, limit in self.each())
+
+
+def whole_pages(nbytes: float) -> int:
+    """Round a limit down to the driver's 2 MiB pages, but not to zero, which means no limit.
+
+    TensorFlow rounds its pool up to a page, and a pool that is past its limit grows without end.
+    """
+    return max(1, int(nbytes) // 2**21) * 2**21
+
+
+def exact_fraction(limit: int, total: int) -> float:
+    """The fraction of *total* that gives exactly *limit* when the product is truncated."""
+    return (limit + 0.5) / total
+
+
+class Adapter:
+    """Nothing here imports the framework or starts CUDA, but for `start` and `device`."""
+
+    name: str
+    title: str
+    #: The module after whose import `attach` is called.
+    trigger: str
+    #: Whether it can take its budget at once on one GPU and not on the others.
+    preallocates_by_gpu = False
+
+    def __init__(self, ask: Callable[[Adapter], Cap | None], environment: Environment) -> None:
+        self._ask = ask
+        self.environment = environment
+        self._patches: list[tuple[Any, str, Any, Any]] = []
+        self._warned: set[str] = set()
+        self.attached = False
+
+    @property
+    def module(self) -> Any:
+        return sys.modules.get(self.trigger)
+
+    def cap(self) -> Cap | None:
+        """The cap of this moment. Hooks ask when they fire, since a session can be resized."""
+        return self._ask(self)
+
+    def settings(self, cap: Cap) -> dict[str, str]:
+        """Variables that cap the framework, also in a child that runs none of our code."""
+        return {}
+
+    def before_import(self, cap: Cap, package: Sequence[str]) -> None:
+        """For a framework that starts CUDA as it is imported. *package* is its search path."""
+
+    def attach(self) -> None:
+        """Hook into the framework, which has been imported."""
+
+    def detach(self) -> None:
+        for owner, attribute, original, patched in reversed(self._patches):
+            if getattr(owner, attribute) is patched:
+                setattr(owner, attribute, original)
+        self._patches.clear()
+        self._warned.clear()
+
+    def apply(self, cap: Cap) -> None:
+        """Put a new cap in force, or warn."""
+
+    def inspect(self, cap: Cap) -> None:
+        """Warn if the program has since got round the cap. It runs in the background."""
+
+    def started(self) -> bool:
+        """Whether the framework has begun to use a GPU."""
+        raise NotImplementedError
+
+    def held(self, ordinal: int) -> int:
+        """The size of its pool on a GPU, erring on the high side."""
+        raise NotImplementedError
+
+    def reach(self, ordinal: int) -> int:
+        """How far a pool whose limit can no longer be changed may grow."""
+        return 0
+
+    def free_cache(self) -> None:
+        """Give unused memory back to the driver."""
+
+    def start(self, ordinal: int) -> None:
+        """Make the framework set its pool up now."""
+        raise NotImplementedError
+
+    def device(self, ordinal: int | None) -> Any:
+        """The framework's own object for a GPU, or with None for the CPU."""
+        raise NotImplementedError
+
+    def patch(self, owner: Any, attribute: str, wrapper: Callable[..., Any]) -> bool:
+        """Route calls through ``wrapper(original, ...)``. False if there is no such function."""
+        original = getattr(owner, attribute, None)
+        if original is None:
+            return False
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, attribute, patched)
+        self._patches.append((owner, attribute, original, patched))
+        return True
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            console.warn(text)
+
+    def uncapped(self, why: str) -> None:
+        cap = self.cap()
+        if not (cap and cap.hard):
+            self.warn(f"{self.title} is not held to the budget: {why}")
+
+    def compare_fixed(self, fixed: int, wanted: int) -> None:
+        """Tell the user if a pool that cannot be changed differs from the cap."""
+        if abs(fixed - wanted) > 2**24:
+            self.warn(
+                f"{self.title}'s memory limit stays at {fixed / 2**30:.1f} GiB, not "
+                f"{wanted / 2**30:.1f} GiB: it cannot change once {self.title} has started. "
+                "Restart the process, and call acquire() with the final size first."
+            )
+
+
+def warm_block(limit: int, held: int) -> int:
+    """How much a caching allocator should take at once.
+
+    Not all: one large block cannot serve small tensors or other streams, and cannot be given back
+    while any of it is in use.
+    """
+    return whole_pages(limit - held - max(limit // 16, 2**25))

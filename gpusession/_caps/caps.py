@@ -1,0 +1,236 @@
+"""Keeps every framework in this process pinned and capped, whenever it is imported."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import os
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+from .._boot import _gpusession_builds as builds
+from ..errors import IncompatibleError
+from . import console, driver
+from .adapter import Adapter, Cap, whole_pages
+from .environment import Environment
+from .frameworks import ADAPTERS
+from .import_hook import ImportHook
+
+#: Children find the plan here.
+PLAN_VARIABLE = "GPUSESSION_CAP"
+OVERRIDE = f"To try it all the same, set {builds.CHECK_VARIABLE}=off."
+_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Plan(NamedTuple):
+    """The lists go by CUDA's device number under `pin`. Other releases read this too."""
+
+    pin: dict[str, str]
+    uuids: list[str]
+    limits: list[int | None]
+    totals: list[int]
+    split: dict[str, float]
+    sole: bool = False
+    preallocate: bool = False
+    #: Whether the driver holds the whole process to the budget.
+    hard: bool = False
+    #: For a rank, its own GPU. It must not preallocate on the others.
+    own: int | None = None
+    #: Each GPU's name and compute capability, and the newest CUDA that the driver runs.
+    cards: Sequence[tuple[str, tuple[int, int] | None]] = ()
+    driver_cuda: tuple[int, int] | None = None
+
+    @classmethod
+    def inherited(cls) -> Plan | None:
+        try:
+            fields = json.loads(os.environ[PLAN_VARIABLE])
+            return cls(**{name: fields[name] for name in cls._fields if name in fields})
+        except (KeyError, TypeError, ValueError):
+            return None
+
+
+class Caps:
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.environment = Environment()
+        self.adapters = {name: kind(self._cap, self.environment) for name, kind in ADAPTERS.items()}
+        self.hook = ImportHook(
+            {a.trigger: functools.partial(self._attach, a) for a in self.adapters.values()},
+            before=self._before_import,
+        )
+        self._told: set[str] = set()
+
+    def publish(self, plan: Plan) -> None:
+        """Pin, and put in the environment all that a child needs to be capped as we are."""
+        path = self.environment.original("PYTHONPATH") or ""
+        rest = [part for part in path.split(os.pathsep) if part != _BOOT_FOLDER] if path else []
+        settings = {
+            **plan.pin,
+            # If each child took the budget at once, two would be one too many.
+            PLAN_VARIABLE: json.dumps(plan._replace(preallocate=False)._asdict()),
+            "PYTHONPATH": os.pathsep.join([_BOOT_FOLDER, *rest]),
+        }
+        for adapter in self.adapters.values():
+            settings.update(adapter.settings(_share(plan, adapter, list(range(len(plan.uuids))))))
+        self.environment.change(settings)
+
+    def enforce(self, plan: Plan | None) -> None:
+        """Hold this process's frameworks to *plan*. With None, remove every hook."""
+        self.plan = plan
+        if plan is None:
+            self.hook.remove()
+            self._told.clear()
+            for adapter in self.adapters.values():
+                if adapter.attached:
+                    adapter.attached = False
+                    adapter.detach()
+            return
+        self.hook.install()
+        for adapter in self.imported():
+            if not adapter.attached:
+                self._check_build(adapter, adapter.module.__file__)
+            self._attach(adapter)
+
+    def imported(self) -> list[Adapter]:
+        found = [a for a in self.adapters.values() if a.module is not None]
+        for adapter in found:
+            # Another thread began this import before the hook was there. This waits for it.
+            if not adapter.attached:
+                importlib.import_module(adapter.trigger)
+        return [a for a in found if not getattr(a.module.__spec__, "_initializing", False)]
+
+    def running(self) -> list[Adapter]:
+        """The frameworks that have begun to use a GPU."""
+        if not driver.started():
+            return []
+        adapters = self.imported() if self.plan is None else self.adapters.values()
+        return [a for a in adapters if (a.attached or self.plan is None) and a.started()]
+
+    def inspect(self) -> None:
+        """Warn about whatever has gone wrong since the frameworks were capped."""
+        plan = self.plan
+        if plan is None or not driver.started():
+            return
+        ordinals = self._check_pin(plan)
+        for adapter in self.adapters.values():
+            cap = self._cap(adapter) if adapter.attached else None
+            if cap:
+                adapter.inspect(cap)
+        running = self.running()
+        if plan.hard and driver.under_mps() is False:
+            self._tell("mps", "CUDA has started without MPS, so the hard limit is not in force.")
+        if not plan.hard and len(running) > 1 and not all(a.name in plan.split for a in running):
+            holding = [a for a in running if any(a.held(n) for n in range(len(ordinals)))]
+            if len(holding) > 1:
+                split = ", ".join(f"{a.name!r}: 1" for a in holding)
+                self._tell(
+                    "split",
+                    f"{' and '.join(a.title for a in holding)} both hold GPU memory, and together "
+                    f"may exceed the budget. Split it with acquire(backend={{{split}}}).",
+                )
+
+    def _before_import(self, spec: ModuleSpec) -> None:
+        [adapter] = (a for a in self.adapters.values() if a.trigger == spec.name)
+        cap = self._cap(adapter)
+        if cap:
+            self._check_build(adapter, spec.origin)
+            adapter.before_import(cap, spec.submodule_search_locations or ())
+
+    def _check_build(self, adapter: Adapter, file: str | None) -> None:
+        plan = self.plan
+        if plan is None or file is None or not builds.wanted():
+            return
+        build = read_build(adapter.name, file)
+        for name, capability in plan.cards:
+            verdict = builds.judge(build, name, capability, plan.driver_cuda)
+            if verdict:
+                certain, _, problem, fix = verdict
+                if certain:
+                    raise IncompatibleError(f"{problem}.", fix=f"{fix} {OVERRIDE}")
+                self._tell(problem, f"{problem}. {fix}")
+
+    def _attach(self, adapter: Adapter) -> None:
+        if self.plan is None:
+            return
+        try:
+            if not adapter.attached:
+                adapter.attach()
+                adapter.attached = True
+            cap = self._cap(adapter)
+            if cap:
+                adapter.apply(cap)
+        except (AttributeError, TypeError) as error:
+            adapter.uncapped(f"this release is not built as gpusession expects ({error}).")
+
+    def _cap(self, adapter: Adapter) -> Cap | None:
+        plan = self.plan
+        if plan is None:
+            return None
+        cap = _share(plan, adapter, self._check_pin(plan))
+        if cap.own is not None and not adapter.preallocates_by_gpu:
+            cap = cap._replace(preallocate=False)
+        if cap.preallocate and adapter.name not in plan.split:
+            # Without a split the whole budget is the first framework's to take.
+            others = [a for a in self.running() if a is not adapter]
+            cap = cap._replace(preallocate=not others and not plan.split)
+        return cap if cap.each() else None
+
+    def _check_pin(self, plan: Plan) -> list[int | None]:
+        """For each GPU that CUDA sees or will see, its place in the plan, if it has one.
+
+        A launcher may narrow the pin for its workers. Anything else is put right while it can be.
+        """
+        if driver.started():
+            places = {driver.bare(uuid): n for n, uuid in enumerate(plan.uuids)}
+            seen = [places.get(uuid) for uuid in driver.visible()]
+            if None in seen:
+                self._tell(
+                    "moved",
+                    f"CUDA has started on a GPU outside this lease, because {_VISIBLE} was changed "
+                    "after the claim. Remove the line that sets it.",
+                )
+            return seen
+        pinned = plan.pin[_VISIBLE].split(",")
+        value = os.environ.get(_VISIBLE)
+        if value is not None and value.strip() in ("", "-1"):
+            return []
+        entries = [entry.strip() for entry in (value or "all").split(",")]
+        names = {name: n for names in (pinned, plan.uuids) for n, name in enumerate(names)}
+        if all(entry in names for entry in entries):
+            self.environment.change(
+                {k: v for k, v in plan.pin.items() if os.environ.get(k) != v and k != _VISIBLE}
+            )
+            return [names[entry] for entry in entries]
+        self.environment.change(plan.pin)
+        console.warn(
+            f"{_VISIBLE} was changed to {value!r}, which is outside this lease. "
+            f"It is set back to {plan.pin[_VISIBLE]!r}."
+        )
+        return list(range(len(pinned)))
+
+    def _tell(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            console.warn(text)
+
+
+@functools.lru_cache(maxsize=None)
+def read_build(name: str, file: str) -> dict[str, Any]:
+    """*file* is any at the top of the framework's package."""
+    return builds.read(name, os.path.dirname(os.path.dirname(file)))
+
+
+def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
+    part = plan.split.get(adapter.name, 1.0)
+    limits = [None if n is None else plan.limits[n] for n in places]
+    return Cap(
+        tuple(None if limit is None else whole_pages(limit * part) for limit in limits),
+        tuple(plan.totals[n or 0] for n in places),
+        plan.preallocate,
+        plan.sole and part == 1,
+        plan.hard,
+        places.index(plan.own) if plan.own is not None and plan.own in places else None,
+    )

@@ -1,0 +1,52 @@
+"""Our changes to the environment, so that they can be undone."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+
+
+class Environment:
+    def __init__(self) -> None:
+        #: For each variable that we have set: the value before that, and ours.
+        self.changes: dict[str, tuple[str | None, str | None]] = {}
+        #: Every variable that we have ever set.
+        self.touched: set[str] = set()
+
+    def change(self, settings: Mapping[str, str | None]) -> None:
+        for name, value in settings.items():
+            if sys.platform == "win32" and (name, value) == ("CUDA_VISIBLE_DEVICES", ""):
+                value = "-1"  # Windows takes an empty value to mean unset, which shows every GPU.
+            self.changes[name] = (self.original(name), value)
+            self.put(name, value)
+
+    def original(self, name: str) -> str | None:
+        """The user's own value: from before our change, or what they have set since."""
+        now = os.environ.get(name)
+        before, ours = self.changes.get(name, (now, now))
+        return before if now == ours else now
+
+    def restore(self, *names: str) -> None:
+        for name in names:
+            self.put(name, self.original(name))
+            self.changes.pop(name, None)
+
+    def revert(self, earlier: Mapping[str, tuple[str | None, str | None]]) -> None:
+        """Go back to an earlier copy of `changes`."""
+        for name in list(self.changes):
+            if name not in earlier:
+                self.restore(name)
+            elif self.changes[name] != earlier[name]:
+                self.change({name: earlier[name][1]})
+
+    def without_changes(self) -> dict[str, str]:
+        values = {name: self.original(name) for name in [*os.environ, *self.changes]}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def put(self, name: str, value: str | None) -> None:
+        self.touched.add(name)
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

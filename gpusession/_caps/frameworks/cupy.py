@@ -1,0 +1,130 @@
+"""CuPy: a limit on its default memory pool."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ...errors import IncompatibleError
+from .. import driver
+from ..adapter import Adapter, Cap, warm_block
+
+_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+
+
+class CuPy(Adapter):
+    name = "cupy"
+    title = "CuPy"
+    trigger = "cupy"
+    preallocates_by_gpu = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._used = False
+        #: The limits that came from us, which a later session may raise.
+        self._ours: set[int] = set()
+
+    def settings(self, cap: Cap) -> dict[str, str]:
+        limit = self._at_most_theirs(cap.least, min(cap.totals))
+        self._ours.add(limit)
+        return {_LIMIT: str(limit)}
+
+    def attach(self) -> None:
+        # The variable is read once, and a script may overwrite it. So the first allocation, which
+        # starts CUDA anyway, comes through us.
+        if self._on_default_pool():
+            self._used = self._used or any(map(self.held, range(len(driver.visible()))))
+            if not self._used:
+                self.module.cuda.set_allocator(self._first_allocation)
+
+    def detach(self) -> None:
+        self._step_aside()
+        super().detach()
+
+    def apply(self, cap: Cap) -> None:
+        self.inspect(cap)
+        if self.started():
+            self._limit(cap)
+
+    def inspect(self, cap: Cap) -> None:
+        if not self._on_default_pool():
+            self.uncapped("the limit covers its default pool, and another allocator is in use.")
+        elif self.started():
+            for ordinal, limit in cap.each():
+                if driver.has_context(ordinal):
+                    with self.module.cuda.Device(ordinal):
+                        pool = self.module.get_default_memory_pool()
+                        if not 0 < pool.get_limit() <= limit:
+                            pool.set_limit(size=limit)
+                            self._ours.add(limit)
+
+    def started(self) -> bool:
+        # A script that installs the default pool itself has replaced our hook.
+        return self._used or any(map(self.held, range(len(driver.visible()))))
+
+    def held(self, ordinal: int) -> int:
+        if not driver.has_context(ordinal):  # Selecting the device would make one.
+            return 0
+        with self.module.cuda.Device(ordinal):
+            return int(self.module.get_default_memory_pool().total_bytes())
+
+    def free_cache(self) -> None:
+        for ordinal in range(len(driver.visible())):
+            if self.held(ordinal):
+                with self.module.cuda.Device(ordinal):
+                    self.module.get_default_memory_pool().free_all_blocks()
+
+    def start(self, ordinal: int) -> None:
+        with self.device(ordinal):
+            self.module.cuda.alloc(1)
+
+    def device(self, ordinal: int | None) -> Any:
+        if ordinal is None:
+            raise IncompatibleError(
+                "CuPy has no CPU device, and this session is simulated or on the CPU.",
+                fix="Use NumPy where dev.device is 'cpu'.",
+            )
+        return importlib.import_module("cupy").cuda.Device(ordinal)
+
+    def _on_default_pool(self) -> bool:
+        pool = self.module.get_default_memory_pool()
+        return self.module.cuda.get_allocator() in (pool.malloc, self._first_allocation)
+
+    def _step_aside(self) -> None:
+        if self.module and self.module.cuda.get_allocator() == self._first_allocation:
+            self.module.cuda.set_allocator(self.module.get_default_memory_pool().malloc)
+
+    def _first_allocation(self, size: int) -> Any:
+        if not self._used:
+            cap = self.cap()
+            if cap:
+                self._limit(cap)
+            self._used = True
+            self._step_aside()
+        return self.module.get_default_memory_pool().malloc(size)
+
+    def _limit(self, cap: Cap) -> None:
+        cupy = self.module
+        pool, current = cupy.get_default_memory_pool(), cupy.cuda.runtime.getDevice()
+        for ordinal, limit in cap.each():
+            if ordinal != current and not driver.has_context(ordinal):
+                continue  # It has the variable's limit, and `inspect` follows up.
+            with cupy.cuda.Device(ordinal):
+                limit = self._at_most_theirs(limit, cap.totals[ordinal])
+                if pool.get_limit() not in (0, *self._ours):  # The script has set its own.
+                    limit = min(limit, pool.get_limit())
+                else:
+                    self._ours.add(limit)
+                pool.set_limit(size=limit)
+                if pool.total_bytes() > limit:
+                    pool.free_all_blocks()
+                elif cap.preallocate and cap.own in (None, ordinal):
+                    pool.malloc(warm_block(limit, pool.total_bytes()))
+
+    def _at_most_theirs(self, ours: int, total: int) -> int:
+        text = (self.environment.original(_LIMIT) or "0").strip()
+        try:
+            theirs = int(float(text[:-1]) / 100 * total) if text.endswith("%") else int(text)
+        except (ValueError, OverflowError):
+            return ours
+        return min(ours, theirs) if theirs > 0 else ours

@@ -1,0 +1,113 @@
+"""JAX: a fraction for XLA's pool, which is fixed when the GPU client is made."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import IncompatibleError
+from ..adapter import Adapter, Cap
+
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+#: The newer name. With both set, JAX gives the GPU up and runs on the CPU.
+_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+class Jax(Adapter):
+    name = "jax"
+    title = "JAX"
+    trigger = "jaxlib.xla_client"
+
+    #: The cap that the pool was made under, if we were there.
+    _made_under: int | None = None
+
+    def settings(self, cap: Cap) -> dict[str, str]:
+        name = _NEW_FRACTION if self.environment.original(_NEW_FRACTION) else _FRACTION
+        return {
+            name: repr(_at_most(cap.fraction, self.environment.original(name))),
+            _PREALLOCATE: self.environment.original(_PREALLOCATE) or "false",
+        }
+
+    def attach(self) -> None:
+        # Scripts often set these variables themselves, after us. Without the hooks, in releases
+        # that have no such functions, the variables still do the work.
+        self.patch(self.module, "generate_pjrt_gpu_plugin_options", self._read_options)
+        self.patch(self.module, "make_c_api_client", self._make_client)
+
+    def apply(self, cap: Cap) -> None:
+        if not self.started():
+            return
+        if self._made_under is not None:
+            self.compare_fixed(self._made_under, cap.least)
+        elif not all(0 < self.reach(n) <= limit + 2**24 for n, limit in cap.each()):
+            self.uncapped(
+                "it started before acquire(), and its limit cannot change. Acquire first."
+            )
+
+    def started(self) -> bool:
+        return self._client() is not None
+
+    def held(self, ordinal: int) -> int:
+        return self._statistic(ordinal, "pool_bytes") or self.reach(ordinal)
+
+    def reach(self, ordinal: int) -> int:
+        return self._statistic(ordinal, "bytes_limit")
+
+    def start(self, ordinal: int) -> None:
+        device = self.device(ordinal)
+        # The pool is taken at the first allocation.
+        importlib.import_module("jax").device_put(0, device).block_until_ready()
+
+    def device(self, ordinal: int | None) -> Any:
+        jax = importlib.import_module("jax")
+        if ordinal is None:
+            return jax.devices("cpu")[0]
+        try:
+            devices = jax.local_devices(backend="gpu")
+        except RuntimeError as error:
+            raise IncompatibleError(
+                f"JAX cannot use the GPU: {error}",
+                fix="Install a CUDA build, such as 'jax[cuda12]'.",
+            ) from error
+        return devices[min(ordinal, len(devices) - 1)]  # A rank may have been given only its own.
+
+    def _client(self) -> Any:
+        return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
+
+    def _statistic(self, ordinal: int, name: str) -> int:
+        devices = [d for d in self._client().local_devices() if d.local_hardware_id == ordinal]
+        return int((devices[0].memory_stats() or {}).get(name) or 0) if devices else 0
+
+    def _read_options(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if os.environ.get(_NEW_FRACTION):
+            self.environment.change({_FRACTION: None})
+        return original(*args, **kwargs)
+
+    def _make_client(
+        self,
+        original: Callable[..., Any],
+        plugin_name: str,
+        options: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        cap = self.cap() if plugin_name.lower() == "cuda" else None
+        if cap:
+            options = dict(options or {})
+            options["memory_fraction"] = _at_most(cap.fraction, options.get("memory_fraction"))
+            options["preallocate"] = cap.preallocate or options.get("preallocate", False)
+            self._made_under = cap.least
+            if options.get("allocator", "default") not in ("default", "bfc"):
+                self.uncapped(f"its {options['allocator']!r} allocator ignores the limit.")
+        return original(plugin_name, options, *args, **kwargs)
+
+
+def _at_most(ours: float, theirs: Any) -> float:
+    try:
+        return float(theirs) if 0 < float(theirs) < ours else ours
+    except (TypeError, ValueError):
+        return ours

@@ -1,0 +1,155 @@
+"""PyTorch: a fraction for its caching allocator, set at the moment that it starts CUDA.
+
+The setter would itself start CUDA, so it is queued with PyTorch's own deferred calls. The
+``PYTORCH_ALLOC_CONF`` key is not used: releases before 2.10 refuse to start with it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .. import driver
+from ..adapter import Adapter, Cap, warm_block
+
+
+class Torch(Adapter):
+    name = "torch"
+    title = "PyTorch"
+    trigger = "torch"
+    preallocates_by_gpu = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._queued = False
+        self._set_fraction: Any = None
+        #: The fraction that the user chose, and the one in force, by device.
+        self._theirs: dict[int, float] = {}
+        self._in_force: dict[int, float] = {}
+
+    def attach(self) -> None:
+        cuda = self.module.cuda
+        if not self.module.version.cuda:
+            return
+        # Releases 1.13 to 2.3 remember the count from before the pin.
+        getattr(cuda.device_count, "cache_clear", lambda: None)()
+        self._set_fraction = getattr(cuda, "set_per_process_memory_fraction", None)
+        if self._set_fraction is None:
+            self.uncapped("releases before 1.8 have no memory limit.")
+            return
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            self.uncapped("PYTORCH_NO_CUDA_MEMORY_CACHING turns off the allocator that counts.")
+        for owner in (cuda, cuda.memory):
+            self.patch(owner, "set_per_process_memory_fraction", self._users_fraction)
+        self.patch(cuda, "_lazy_init", self._lazy_init)
+        if not cuda.is_initialized() and not self._queued:
+            self._queued = True
+            cuda._lazy_call(self._on_start)
+
+    def apply(self, cap: Cap) -> None:
+        if self.started():
+            self._limit(cap)
+
+    def inspect(self, cap: Cap) -> None:
+        """The setter may have been imported by name before we wrapped it."""
+        get = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        for ordinal, limit in cap.each():
+            if (
+                get
+                and ordinal in self._in_force
+                and get(ordinal) * cap.totals[ordinal] > limit + 2**24
+            ):
+                self._hold_down(ordinal, get(ordinal))
+
+    def started(self) -> bool:
+        return bool(self.module.cuda.is_initialized())
+
+    def held(self, ordinal: int) -> int:
+        try:
+            return int(self.module.cuda.memory_reserved(ordinal))
+        except RuntimeError:  # A pluggable allocator keeps no figures.
+            return 0
+
+    def free_cache(self) -> None:
+        self.module.cuda.empty_cache()
+
+    def start(self, ordinal: int) -> None:
+        torch = importlib.import_module("torch")
+        if torch.version.cuda:
+            torch.cuda.init()
+
+    def device(self, ordinal: int | None) -> Any:
+        return importlib.import_module("torch").device(
+            "cpu" if ordinal is None else f"cuda:{ordinal}"
+        )
+
+    def _lazy_init(self, original: Callable[[], None]) -> None:
+        if not self.module.cuda._initialized and not driver.started():
+            self.cap()  # The last moment at which a pin that was overwritten can be put back.
+        original()
+
+    def _on_start(self) -> None:
+        self._queued = False
+        cap = self.cap() if self.attached else None
+        if cap:
+            self._limit(cap)
+
+    def _limit(self, cap: Cap) -> None:
+        cuda = self.module.cuda
+        # Older releases make a context wherever a fraction is set. Each rank of a job would then
+        # have one on every GPU, and with the GPUs to itself the job has no neighbour to protect.
+        spared = cap.sole and len(cap.each()) > 1
+        for ordinal, limit in cap.each() if self._set_fraction else ():
+            if spared and ordinal not in self._in_force and ordinal != cap.own:
+                continue
+            try:
+                self._notice_users_fraction(ordinal)
+                self._set(ordinal, min(self._theirs.get(ordinal, 1.0), limit / cap.totals[ordinal]))
+            except RuntimeError as error:
+                self.uncapped(f"its allocator refused the limit ({error}).")
+                continue
+            if self.held(ordinal) > limit:
+                cuda.empty_cache()
+                if self.held(ordinal) > limit:
+                    self.warn(
+                        f"PyTorch already holds more than its cap of {limit / 2**30:.1f} GiB."
+                    )
+            elif cap.preallocate and cap.own in (None, ordinal):
+                allowed = int(self._in_force[ordinal] * cap.totals[ordinal])
+                size = warm_block(allowed, self.held(ordinal))
+                self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")
+
+    def _notice_users_fraction(self, ordinal: int) -> None:
+        """One from the allocator's settings, or from before we were here."""
+        get = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        if get and ordinal not in self._in_force:
+            self._theirs.setdefault(ordinal, get(ordinal))
+
+    def _set(self, ordinal: int, fraction: float) -> None:
+        cuda = self.module.cuda
+        before = cuda.current_device()
+        self._set_fraction(fraction, ordinal)
+        if cuda.current_device() != before:  # Older releases leave the device selected.
+            cuda.set_device(before)
+        self._in_force[ordinal] = fraction
+
+    def _users_fraction(
+        self, original: Callable[..., None], fraction: float, device: Any = None
+    ) -> None:
+        """A script's own fraction may lower the cap, but not lift it."""
+        original(fraction, device)
+        ordinal = self.module.cuda._utils._get_device_index(device, optional=True)
+        self._hold_down(ordinal, fraction)
+
+    def _hold_down(self, ordinal: int, fraction: float) -> None:
+        self._theirs[ordinal] = self._in_force[ordinal] = fraction
+        cap = self.cap()
+        limit = dict(cap.each()).get(ordinal) if cap else None
+        if cap and limit is not None and fraction > limit / cap.totals[ordinal]:
+            self._set(ordinal, limit / cap.totals[ordinal])
+            self.warn(
+                f"set_per_process_memory_fraction({fraction}) is more than the budget; "
+                f"PyTorch stays capped at {limit / 2**30:.1f} GiB."
+            )

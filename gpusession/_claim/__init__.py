@@ -1,0 +1,1 @@
+"""The steps of a claim, and the one owner of this process's state."""

@@ -1,0 +1,97 @@
+"""No waiting for what can never come."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import _schedulers
+from .._core import placement, reasons
+from .._core.model import Want
+from .._core.queue import Verdict
+from .._core.request import describe
+from .._gpu.machine import Machine
+from ..errors import GpuSessionError, InvalidRequestError, NoGpuError, Reason
+
+_FINAL = ("prohibited", "too_small", "share_too_small")
+
+
+class Feasibility:
+    def __init__(self, machine: Machine, want: Want, passed_over: Sequence[Reason]) -> None:
+        self._machine, self._want, self._passed_over = machine, want, passed_over
+        self._request = describe(want.size, want.count)
+        self._hopeless_since: float | None = None
+        self._possible_at: float | None = None
+
+    def check(self, verdict: Verdict) -> None:
+        """Given each refusal in turn, it raises once no amount of waiting could help."""
+        want = self._want
+        final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in _FINAL}
+        inside = any(room.within for room in verdict.rooms.values())
+        impossible = len(verdict.fits) - len(final) < want.count
+        if inside and (impossible or self._parent_is_in_the_way(verdict)):
+            raise NoGpuError(
+                f"The lease that this process inherited cannot give {self._request}.",
+                reasons.explain(verdict.rooms, verdict.fits, want),
+                "A child gets a part of its parent's lease: ask for less, or give the parent more.",
+            )
+        if not impossible and self._owner_is_in_the_way(verdict):
+            raise NoGpuError(
+                f"The caller's own session leaves no room for {self._request}, so the tasks would "
+                "wait for ever.",
+                reasons.explain(verdict.rooms, verdict.fits, want),
+                "Release or shrink that session first, or ask for less.",
+            )
+        if not impossible:
+            self._possible_at = time.monotonic()
+            return
+        # Hours in line are not lost to one failed query, or to a display that has grown.
+        if self._possible_at and len(verdict.fits) >= want.count:
+            return
+        if self._possible_at and time.monotonic() - self._possible_at < 3:
+            return
+        why = [*self._passed_over, *reasons.explain(verdict.rooms, final, want)]
+        silent = [
+            c for c in self._machine.cards if c.uuid in want.gpus and c.uuid not in verdict.fits
+        ]
+        why += [reasons.passed_over(card, "fault", "it does not answer NVML") for card in silent]
+        if final and all(fit.cause == "share_too_small" for fit in final.values()):
+            problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
+            raise InvalidRequestError(problem, why, "Ask for a larger share.")
+        raise never(self._request, why, "too few of its GPUs could ever hold it", self._machine)
+
+    def _owner_is_in_the_way(self, verdict: Verdict) -> bool:
+        want = self._want
+        if want.owner in (None, want.replaces):
+            return False
+        fitting = 0
+        for room in verdict.rooms.values():
+            own = tuple(t for t in room.tenants if t.lease.id == want.owner)
+            alone = replace(room, tenants=own, outsiders=room.display, busy=False, unsettled=0)
+            fitting += not placement.fit(alone, want).cause
+        return fitting < want.count
+
+    def _parent_is_in_the_way(self, verdict: Verdict) -> bool:
+        """The parent is most likely waiting for us. But what looks like its use may be a sibling's
+        that has just died, so this has to last."""
+        now = time.monotonic()
+        blocked = verdict.hopeless and all(
+            t.lease.id == self._want.replaces for r in verdict.rooms.values() for t in r.tenants
+        )
+        self._hopeless_since = (self._hopeless_since or now) if blocked else None
+        return self._hopeless_since is not None and now - self._hopeless_since > 1
+
+
+def never(request: str, why: Sequence[Reason], gist: str, machine: Machine) -> GpuSessionError:
+    causes = {reason.cause for reason in why}
+    if "too_small" in causes:
+        fix = "Ask for less memory."
+    elif "hidden" in causes and not _schedulers.device_manager().manages_devices:
+        fix = "gpusession only narrows CUDA_VISIBLE_DEVICES: widen it, if the GPUs are yours."
+    elif causes & {"fault", "prohibited"}:
+        fix = "Ask whoever runs this machine to look at `nvidia-smi`."
+    else:
+        fix = "Ask for fewer GPUs, or allow more in `devices`."
+    kind = "simulated machine" if machine.simulated else "machine"
+    return NoGpuError(f"This {kind} can never give {request}: {gist}.", why, fix)

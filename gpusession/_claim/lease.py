@@ -1,0 +1,153 @@
+"""A lease while it is held: its entry in the ledger, and the upkeep of that entry."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from .._caps import console
+from .._caps.caps import Caps
+from .._core import accounting
+from .._core.model import Card, Holder, Lease, Part, Reading, Snapshot, Want
+from .._core.queue import Verdict
+from .._core.sizes import WHOLE, MiB
+from .._gpu.machine import Machine
+from .._ledger.entry import Entry
+from .._os.files import fresh_id
+from .._os.native import Folder, system
+from ..errors import GpuSessionError
+from .usage import Estimate, Meter
+
+
+class HeldLease:
+    """It starts with no entry. An idle one records memory that is held without a session."""
+
+    def __init__(self, machine: Machine, caps: Caps, label: str | None) -> None:
+        self.machine = machine
+        self.holder = Holder(os.getpid(), system.user(), system.uid(), system.on_host(), label)
+        self.entry: Entry[Lease] | None = None
+        #: The lease's GPUs as they were at the latest grant.
+        self.readings: list[Reading] = []
+        self.meter = Meter(machine)
+        self.estimate = Estimate(machine, caps)
+        self._caps = caps
+        self._overrun_told = False
+
+    @property
+    def record(self) -> Lease:
+        assert self.entry is not None
+        return self.entry.value
+
+    @property
+    def cards(self) -> list[Card]:
+        return [reading.card for reading in self.readings]
+
+    def accept(
+        self,
+        folder: Folder,
+        snapshot: Snapshot,
+        verdict: Verdict,
+        want: Want,
+        held: Mapping[str, int],
+    ) -> None:
+        """Write down a grant, under the lock under which it was decided."""
+        now, rooms = snapshot.now, accounting.rooms(snapshot) if want.parent else verdict.rooms
+        parts = {
+            uuid: Part(budget, held.get(uuid, 0), rooms[uuid].outsiders, rooms[uuid].measured)
+            for uuid, budget in verdict.grant.items()
+        }
+        if self.entry is None:
+            within = verdict.rooms[next(iter(parts))].within
+            since = max(now, within.since + 0.001) if within else now
+            lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
+            self.entry = Entry(self.machine.ledger.location, lease)
+        self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
+        self.readings = [verdict.rooms[uuid].reading for uuid in parts]
+        self.estimate.granted = {r: verdict.grant[r.card.uuid] for r in self.readings}
+
+    def revert(self, before: Lease | None) -> None:
+        """Take back a grant that cannot stand."""
+        if before is None:
+            self.end()
+            self.entry = None
+        elif self.entry:
+            self.entry.value = before
+            self.machine.ledger.save(self.entry)
+
+    def announce_size(self) -> None:
+        """After a resize, once the frameworks have given back what they can."""
+        with suppress(GpuSessionError):  # The upkeep tries again.
+            self._record_use()
+        self.machine.ledger.wake_lookouts()
+
+    def leftovers(self) -> HeldLease:
+        """The idle entry that follows this lease."""
+        idle = HeldLease(self.machine, self._caps, self.holder.label)
+        idle.estimate.granted = self.estimate.granted
+        idle.estimate.may_still_hold(self.record)
+        idle.go_idle(self.record.parts, self.record.parent, self.record.granted)
+        return idle
+
+    def go_idle(self, parts: Mapping[str, Part], parent: str | None, granted: float = 0) -> None:
+        """Note what this process holds, so that it never waits for its own context."""
+        held = self.estimate.held(list(parts))
+        parts = {uuid: p._replace(budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
+        lease = Lease(fresh_id(), self.holder, parts, WHOLE, time.time(), granted, parent, True)
+        self.entry = Entry(self.machine.ledger.location, lease)
+        with suppress(GpuSessionError):  # The upkeep tries again.
+            self.machine.ledger.save(self.entry)
+
+    def end(self) -> None:
+        if self.entry:
+            self.entry.end()
+
+    def hand_to(self, pid: int) -> None:
+        """Name the process that was given our descriptors, and may outlive us, as the holder."""
+        entry, self.holder = self.entry, self.holder._replace(pid=pid)
+        assert entry is not None
+        self.machine.ledger.locked(
+            lambda folder: entry.write(folder, entry.value._replace(holder=self.holder)),
+            deadline=time.monotonic(),
+        )
+
+    def end_with_process(self) -> None:
+        """That process has ended. What it left running keeps the FIFO open, which wakes nobody."""
+        assert self.entry is not None
+        self.entry.abandon()
+        self.machine.ledger.wake_lookouts()
+
+    def upkeep(self) -> None:
+        """Called once a second."""
+        if self.entry is None or self.entry.ended:
+            return
+        if not self.entry.intact():
+            self.machine.ledger.save(self.entry)
+            self.machine.ledger.wake_lookouts()
+        self._record_use()
+        self._caps.inspect()
+        if self.meter.overrun and not self._overrun_told:
+            self._overrun_told = True
+            console.warn(
+                f"{self.meter.overrun} Jobs beside it may run out of memory. Ask for more, or use "
+                "MPS for a limit that the driver enforces."
+            )
+
+    def _record_use(self) -> None:
+        """Keep the record true for readers in containers."""
+        entry, use = self.entry, self.meter.read(self.record)
+        assert entry is not None
+        held = self.estimate.held([uuid for uuid in use if use[uuid] is None])
+        for uuid, part in entry.value.parts.items():
+            # Within the budget the figure matters only to children, and ours can ask NVML.
+            known = use[uuid] or 0
+            held.setdefault(uuid, known if known > part.budget else 0)
+
+        def write(folder: Folder) -> None:
+            # Read under the lock: a resize may just have changed it.
+            parts = {uuid: p._replace(held=held[uuid]) for uuid, p in entry.value.parts.items()}
+            entry.write(folder, entry.value._replace(parts=parts))
+
+        if any(abs(held[uuid] - entry.value.parts[uuid].held) > 64 * MiB for uuid in held):
+            self.machine.ledger.locked(write, deadline=time.monotonic())

@@ -1,0 +1,140 @@
+"""Putting a grant in force: on CUDA, or on the CPU when the GPUs are simulated or missing."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from .._boot import _gpusession_builds as builds
+from .._caps import console, driver
+from .._caps.caps import OVERRIDE, Plan, read_build
+from .._core import visibility
+from .._core.model import Card
+from .._core.request import Request
+from .._core.sizes import allowance
+from .._gpu.machine import Machine
+from .._ledger import location
+from ..errors import IncompatibleError
+from . import guards
+from .lease import HeldLease
+from .pin import Pin
+from .resolving import Claim
+
+
+class Runtime:
+    """Frameworks run on the CPU, so there is nothing to check and nothing to cap."""
+
+    on_gpu = False
+
+    def __init__(self, pin: Pin) -> None:
+        self.pin = pin
+
+    def check_process(self, machine: Machine) -> None:
+        """Raise or warn about what would spoil any claim by this process."""
+
+    def known_builds(self, request: Request) -> list[dict[str, Any]]:
+        """The framework builds that the chosen GPUs will have to suit."""
+        return []
+
+    def check_mps(self, request: Request, machine: Machine, cards: Sequence[Card]) -> None:
+        """Raise before any waiting if MPS was asked for and cannot be had."""
+
+    def pin_and_cap(self, claim: Claim, lease: HeldLease | None) -> None:
+        if lease:
+            self.pin.pass_on(lease.record.id)
+        self.pin.environment.change({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"})
+
+    def preallocate(self, request: Request, ordinal: int) -> None:
+        """For ``growth=False``. A framework that comes later takes the budget as it starts CUDA."""
+
+
+class CudaRuntime(Runtime):
+    on_gpu = True
+
+    def check_process(self, machine: Machine) -> None:
+        guards.not_forked_after_cuda()
+        location.warn_if_private(machine.ledger.location)
+
+    def known_builds(self, request: Request) -> list[dict[str, Any]]:
+        if not builds.wanted():
+            return []
+        known = list(request.builds)
+        imported = (adapter.name for adapter in self.pin.caps.imported())
+        for name in dict.fromkeys([*request.backends, *imported]):
+            spec = importlib.util.find_spec(name)
+            if spec and spec.origin:
+                known.append(build := read_build(name, spec.origin))
+                if name in request.backends and build["gpu"] is False:
+                    problem = f"backend={name!r} cannot use a GPU: it is {builds.describe(build)}."
+                    raise IncompatibleError(problem, fix=f"Install a CUDA build. {OVERRIDE}")
+        return known
+
+    def check_mps(self, request: Request, machine: Machine, cards: Sequence[Card]) -> None:
+        if request.mps:
+            from .._gpu import mps  # On demand: a plain claim has no use for `subprocess`.
+
+            mps.check_possible(machine.gpus.driver_version())
+            if all(map(too_old_for_mps, cards)):
+                raise mps.unusable(
+                    "its memory limit needs a GPU of compute capability 7.0 or later"
+                )
+        elif self.pin.caps.plan and self.pin.caps.plan.hard and driver.started():
+            console.warn("This process is still under the MPS limit that it started CUDA with.")
+
+    def pin_and_cap(self, claim: Claim, lease: HeldLease | None) -> None:
+        assert lease is not None
+        pin, inherited = self.pin, Plan.inherited()
+        pin.pass_on(lease.record.id)
+        # Under an inherited daemon the inherited limit would hold, whatever this budget is.
+        hard = claim.request.mps or bool(inherited and inherited.hard and not driver.started())
+        if hard:
+            from .._gpu import mps
+
+            pin.mps = pin.mps or mps.Client()
+            pin.environment.change(
+                pin.mps.join({c.uuid: n for c, n in budgets(claim, lease).items()})
+            )
+        plan = _plan(claim, lease, inherited)._replace(hard=hard)
+        pin.caps.publish(plan)
+        if hard and not driver.started():
+            mps.verify(plan.uuids)
+        guards.pin_holds(claim.job or lease.cards, pin.caps)
+        pin.caps.enforce(plan)
+
+    def preallocate(self, request: Request, ordinal: int) -> None:
+        imported = [adapter.name for adapter in self.pin.caps.imported()]
+        for name in request.backends or (imported if len(imported) == 1 else ()):
+            self.pin.caps.adapters[name].start(ordinal)
+
+
+def runtime_for(machine: Machine | None, pin: Pin) -> Runtime:
+    return CudaRuntime(pin) if machine and not machine.simulated else Runtime(pin)
+
+
+def too_old_for_mps(card: Card) -> bool:
+    return card.capability is not None and card.capability < (7, 0)
+
+
+def budgets(claim: Claim, lease: HeldLease) -> dict[Card, int]:
+    """By visible GPU, in CUDA's order. A rank has its job's budget on the other ranks' GPUs."""
+    parts = {**(claim.inherited.parts if claim.inherited else {}), **lease.record.parts}
+    return {card: parts[card.uuid].budget for card in claim.job or lease.cards}
+
+
+def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
+    visible, machine = budgets(claim, lease), lease.machine
+    totals = dict(zip(inherited.uuids, inherited.totals, strict=True)) if inherited else {}
+    totals |= {reading.card.uuid: reading.capacity for reading in lease.readings}
+    return Plan(
+        pin=visibility.pin(list(visible), machine.cards, by_uuid=driver.finds_mps()),
+        uuids=[card.uuid for card in visible],
+        limits=[budget - allowance(budget) for budget in visible.values()],
+        totals=[totals.get(card.uuid, max(totals.values())) for card in visible],
+        split=dict(claim.request.backends),
+        sole=claim.size.whole and (not lease.record.parent or bool(inherited and inherited.sole)),
+        preallocate=not claim.request.growth,
+        own=claim.job.index(claim.own) if claim.own and len(claim.job) > 1 else None,
+        cards=[(card.name, card.capability) for card in lease.cards],
+        driver_cuda=machine.gpus.driver_cuda(),
+    )

@@ -1,0 +1,115 @@
+"""Which GPUs a claim may be given at all, before any question of room."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import _schedulers
+from .._boot import _gpusession_builds as builds
+from .._caps import console
+from .._caps.caps import OVERRIDE
+from .._core import reasons, visibility
+from .._core.model import Card
+from .._core.request import Request
+from .._gpu.machine import Machine
+from .._gpu.nvml import Unavailable
+from ..errors import IncompatibleError, InvalidRequestError, NoGpuError, Reason
+from . import guards
+from .feasibility import never
+from .resolving import Claim
+from .runtime import Runtime, too_old_for_mps
+
+
+class Selection(NamedTuple):
+    #: In order of preference.
+    cards: Sequence[Card]
+    passed_over: Sequence[Reason] = ()
+    #: Whether CUDA is running on these already.
+    bound: bool = False
+    #: The id of the inherited lease to take a part of.
+    parent: str | None = None
+
+
+def check_installed(request: Request) -> None:
+    for name in request.backends:
+        if sys.modules.get(name) is None and importlib.util.find_spec(name) is None:
+            raise InvalidRequestError(
+                f"backend={name!r} is not installed for {sys.executable}.",
+                fix="Install it, or leave backend=None.",
+            )
+
+
+def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
+    """None where there is no GPU and the CPU will do.
+
+    A driver that is there but broken is an error all the same: nobody wants to find in the morning
+    that their run crept along on the CPU.
+    """
+    manager = _schedulers.device_manager()
+    try:
+        machine = Machine()
+    except Unavailable as failure:
+        denied = failure.cause == "no_access" and manager.manages_devices
+        if failure.cause != "no_driver" and not denied:
+            raise failure.error from None
+        problem, fix = failure.error.problem, failure.error.fix
+    else:
+        value = manager.device_list(machine.cards)
+        hidden = value is not None and visibility.names_no_gpu(value)
+        if machine.cards and (not hidden or machine.bound() or machine.simulated):
+            return machine
+        problem, fix = "The NVIDIA driver finds no GPU.", "Check `nvidia-smi`."
+        if machine.cards:
+            problem = f"CUDA_VISIBLE_DEVICES={value!r} hides every GPU."
+            fix = "Unset it, if they are yours."
+    problem, fix = manager.why_no_gpu() or (problem, fix)
+    if not cpu_fallback:
+        other_ways = "To run without one, pass fallback='cpu' or set GPUSESSION_SIMULATE=4x24GiB."
+        raise NoGpuError(problem, fix=f"{fix} {other_ways}")
+    console.say(f"running on the CPU. {problem}")
+    return None
+
+
+def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
+    bound, parent = machine.bound(), claim.inherited
+    if claim.own:
+        selection = Selection([claim.own], bound=bound is not None)
+    elif bound is not None:
+        guards.bound_gpus(machine, claim.count, claim.devices, bound, runtime.pin.caps)
+        selection = Selection(bound, bound=True)
+    else:
+        selection = _usable(claim, machine, runtime)
+    inside = [card for card in selection.cards if parent and card.uuid in parent.parts]
+    return selection._replace(cards=inside, parent=parent.id) if parent and inside else selection
+
+
+def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
+    asked = visibility.requested(claim.devices, machine.cards) if claim.devices else machine.cards
+    shown, known = machine.inherited(), runtime.known_builds(claim.request)
+    cuda = machine.gpus.driver_cuda() if known else None
+    passed_over, cards, fixes = [], [], []
+    for card in asked:
+        verdicts = (builds.judge(build, card.name, card.capability, cuda) for build in known)
+        if card.fault:
+            cause, detail = "fault", card.fault
+        elif card not in shown:
+            cause, detail = "hidden", _schedulers.why_hidden(card, machine.cards)
+        elif card.parent and claim.count > 1:
+            cause, detail = "mig", "a process can use only one MIG slice"
+        elif claim.request.mps and too_old_for_mps(card):
+            cause, detail = "mps", "MPS's memory limit needs compute capability 7.0"
+            fixes.append("Leave mps out.")
+        elif certain_failure := next((v for v in verdicts if v and v[0]), None):
+            _, cause, detail, fix = certain_failure
+            fixes.append(f"{fix} {OVERRIDE}")
+        else:
+            cards.append(card)
+            continue
+        passed_over.append(reasons.passed_over(card, cause, detail))
+    if len(cards) < claim.count <= len(cards) + len(fixes):
+        problem = f"This job cannot use {'enough of the' if cards else 'any of the'} GPUs here."
+        raise IncompatibleError(problem, passed_over, fixes[0])
+    if len(cards) < claim.count:
+        raise never(str(claim), passed_over, f"{len(cards)} of its GPUs can be used", machine)
+    return Selection(cards, passed_over)

@@ -1,0 +1,104 @@
+"""How much GPU memory a lease's holder uses: as NVML measures it, or as its frameworks tell."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from .._caps import console, driver
+from .._caps.caps import Caps
+from .._core import accounting
+from .._core.model import Lease, Reading, Snapshot
+from .._core.sizes import GiB, MiB, Size, budget_for, show
+from .._gpu.attribution import attribute
+from .._gpu.machine import Machine
+
+#: The most that a context and its libraries are taken to hold, where NVML does not say.
+_CONTEXT = GiB
+
+
+class Meter:
+    """NVML's figures for the holder's process tree."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._ever_unseen = False
+        self.peak: int | None = None
+        #: In words, the first time that the tree was seen over its budget.
+        self.overrun: str | None = None
+
+    def read(self, lease: Lease) -> Mapping[str, int | None]:
+        """The use on each of the lease's GPUs, or None where NVML does not tell."""
+        cards = [card for card in self._machine.cards if card.uuid in lease.parts]
+        readings = filter(None, map(self._machine.gpus.read, cards))
+        snapshot = Snapshot(tuple(attribute(reading, [lease]) for reading in readings), (lease,))
+        pid = lease.holder.pid if lease.holder else None
+        if any(p.lease and p.pid != pid for r in snapshot.readings for p in r.processes):
+            # A descendant may hold a lease of its own, which only the ledger knows.
+            snapshot, _ = self._machine.glance(lease.parts)
+        found = accounting.use_of(snapshot, lease)
+        self._ever_unseen |= None in found.values()
+        # That nothing was seen says little, if at times nothing could be seen.
+        most = max(self.peak or 0, *(amount or 0 for amount in found.values()))
+        self.peak = None if self._ever_unseen and not most else most
+        for card in () if lease.idle or self.overrun else cards:
+            used, budget = found[card.uuid] or 0, lease.parts[card.uuid].budget
+            if used > budget:
+                self.overrun = (
+                    f"This job uses {used // MiB} MiB on GPU {card.index}, which is over its "
+                    f"budget of {budget // MiB} MiB."
+                )
+        return found
+
+
+class Estimate:
+    """This process's own idea of what it holds, and of what its frameworks may still take."""
+
+    def __init__(self, machine: Machine, caps: Caps) -> None:
+        self._machine = machine
+        self._caps = caps
+        #: The budgets of the latest grant.
+        self.granted: Mapping[Reading, int] = {}
+        #: The most that we can be holding from an earlier, larger budget, by UUID.
+        self._ceiling: dict[str, int] = {}
+
+    def held(self, uuids: Collection[str]) -> dict[str, int]:
+        """For readers of the ledger that NVML does not tell."""
+        running, held = self._caps.running(), {}
+        for uuid, ordinal in _ordinals(uuids).items():
+            if driver.has_context(ordinal):
+                pools = sum(adapter.held(ordinal) for adapter in running)
+                # With no framework to ask, it may be anything that the last budget allowed.
+                held[uuid] = _CONTEXT + pools if running else self._lower_ceiling(uuid) or _CONTEXT
+        return held
+
+    def may_still_hold(self, lease: Lease) -> None:
+        self._ceiling = {uuid: max(p.budget, p.held) for uuid, p in lease.parts.items()}
+
+    def at_least(self, size: Size) -> Size:
+        """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
+        running, floor = self._caps.running(), 0
+        budgets = {reading.card.uuid: budget for reading, budget in self.granted.items()}
+        for uuid, ordinal in _ordinals(budgets).items():
+            if fixed := sum(adapter.reach(ordinal) for adapter in running):
+                floor = max(floor, min(budget_for(fixed), budgets[uuid]))
+        asked = [size.nbytes or (size.share or 1) * reading.capacity for reading in self.granted]
+        if not floor or size.whole or min(asked) >= floor:
+            return size
+        names = " and ".join(a.title for a in running if a.reach(0))
+        console.warn(
+            f"The budget stays at {show(floor)}, not {size}: the memory limit of {names} cannot "
+            "change once it has started. Restart the process to make it smaller."
+        )
+        return Size(nbytes=floor)
+
+    def _lower_ceiling(self, uuid: str) -> int:
+        """We cannot be holding more than is in use on the whole card."""
+        for card in (card for card in self._machine.cards if card.uuid == uuid):
+            if uuid in self._ceiling and (reading := self._machine.gpus.read(card)):
+                self._ceiling[uuid] = min(self._ceiling[uuid], reading.used)
+        return self._ceiling.get(uuid, 0)
+
+
+def _ordinals(uuids: Collection[str]) -> dict[str, int]:
+    seen = driver.visible()
+    return {uuid: seen.index(driver.bare(uuid)) for uuid in uuids if driver.bare(uuid) in seen}

@@ -1,0 +1,256 @@
+"""Getting a request granted: look, decide, and sleep in line until it is worth looking again."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from .._core import queue, reasons
+from .._core.accounting import SETTLE
+from .._core.model import Snapshot, Waiter, Want
+from .._core.queue import Verdict
+from .._core.request import describe
+from .._ledger.entry import Entry
+from .._ledger.ledger import LockLost
+from .._ledger.scan import HEARTBEAT, MOST_ENTRIES, Contents
+from .._ledger.wakeup import Wakeup
+from .._os.files import fresh_id
+from .._os.native import Folder
+from ..errors import AcquireTimeoutError, LedgerError, Reason
+from .feasibility import Feasibility
+from .lease import HeldLease
+from .notice import Notice
+
+#: Outsiders wake nobody, so a lookout reads the GPUs this often, in seconds.
+_RECHECK = 1.0
+#: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
+_SOON = 0.01
+
+
+class _View(NamedTuple):
+    snapshot: Snapshot
+    #: The file that each entry locks, by id.
+    files: dict[str, str]
+    verdicts: dict[str, Verdict]
+    mine: Verdict
+
+
+class Wait:
+    """One request, from its first look at the machine to its grant."""
+
+    def __init__(
+        self,
+        lease: HeldLease,
+        want: Want,
+        timeout: float | None,
+        notice: Notice,
+        passed_over: Sequence[Reason] = (),
+    ) -> None:
+        self._lease, self._machine, self._ledger = lease, lease.machine, lease.machine.ledger
+        self._timeout, self._notice = timeout, notice
+        self._feasibility = Feasibility(lease.machine, want, passed_over)
+        self._start = time.monotonic()
+        self._deadline = None if timeout is None else self._start + timeout
+        self._me = Waiter(fresh_id(), lease.holder, want, arrival=0, turn=0)
+        self._entry: Entry[Waiter] | None = None
+        self._asked = describe(want.size, want.count) + " (simulated)" * lease.machine.simulated
+        self._woken: dict[str, float] = {}
+        self._pause = _SOON
+        # Frameworks are asked now, since under the ledger's lock they would hold everyone up.
+        self._held = lease.estimate.held(want.gpus)
+
+    def until_granted(self) -> None:
+        """Return once the lease has been given its GPUs, or its new size."""
+        before = self._lease.record if self._lease.entry else None
+        outcome, hopeful = "gave up on", True
+        try:
+            while True:
+                view = None if hopeful else self._peek()
+                if view:
+                    self._check(view.mine)
+                try:
+                    view = view or self._ledger.locked(self._decide, self._deadline, self._at_lock)
+                except LockLost:
+                    self._lease.revert(before)
+                    if self._entry:
+                        self._entry.end()
+                    self._entry = None
+                    continue
+                self._wake_others(view)
+                if view.mine.grant:
+                    outcome = "got"
+                    return
+                self._tell(view.snapshot, view.mine)
+                hopeful = self._sleep(view.snapshot, view.mine, view.files)
+        finally:
+            if self._entry:
+                self._entry.end()
+                if outcome != "got":
+                    self._ledger.wake_lookouts()  # What we held back is free again.
+            waited = time.monotonic() - self._start
+            self._notice.close(f"{outcome} {self._asked} after {waited:.1f} s")
+
+    def _decide(self, folder: Folder) -> _View:
+        view = self._judge(*self._machine.survey(folder, self._me.want.gpus))
+        if view.mine.grant:
+            self._lease.accept(folder, view.snapshot, view.mine, self._me.want, self._held)
+            self._leave_line(folder, view.snapshot)
+        else:
+            self._check(view.mine)
+            self._join_line(folder, view.files)
+        return view
+
+    def _peek(self) -> _View | None:
+        """Look without the lock, which a waiter must not be holding when Ctrl-Z finds it.
+
+        None if there is something to do that needs the lock.
+        """
+        if self._entry is None or not self._entry.intact():
+            return None
+        self._entry.heartbeat()
+        snapshot, contents = self._machine.glance(self._me.want.gpus)
+        view = None if contents.dead else self._judge(snapshot, contents)
+        return None if view and view.mine.grant else view
+
+    def _judge(self, snapshot: Snapshot, contents: Contents) -> _View:
+        me = self._me
+        if not me.arrival:
+            arrival = _latest(snapshot)
+            me = me._replace(arrival=arrival, turn=arrival)
+        turn = next((w.turn for w in snapshot.waiters if w.id == me.id), me.turn)
+        self._me = me._replace(turn=turn)
+        others = (w for w in snapshot.waiters if w.id != me.id)
+        snapshot = snapshot._replace(waiters=(*others, self._me))
+        verdicts = queue.decide(snapshot, self._machine.gpus.distance)
+        return _View(snapshot, contents.files, verdicts, verdicts[me.id])
+
+    def _join_line(self, folder: Folder, files: dict[str, str]) -> None:
+        if self._entry is None:
+            if len(files) >= MOST_ENTRIES:
+                raise LedgerError(
+                    f"The ledger {self._ledger.location.path} is full: {len(files)} entries.",
+                    fix="Start fewer jobs at once.",
+                )
+            self._entry = Entry(self._ledger.location, self._me)
+        elif self._entry.intact():
+            self._entry.heartbeat()
+            return
+        self._entry.write(folder, self._me)
+
+    def _leave_line(self, folder: Folder, snapshot: Snapshot) -> None:
+        if self._entry:
+            self._entry.hide(folder)
+            now = _latest(snapshot)
+            for waiter in queue.sent_back(snapshot.waiters, self._me):
+                folder.stamp(f"{waiter.id}.json", now)
+
+    def _wake_others(self, view: _View) -> None:
+        """Wake those who can go. Two that disagree must not wake each other without rest."""
+        now = time.monotonic()
+        self._woken = {id: when for id, when in self._woken.items() if now - when < 0.2}
+        due = {
+            id for id, verdict in view.verdicts.items() if verdict.grant and id not in self._woken
+        }
+        if view.mine.grant:  # The lookouts have a new lease to watch.
+            due.update(waiter.id for waiter in queue.lookouts(view.snapshot.waiters))
+        due.discard(self._me.id)
+        self._woken.update(dict.fromkeys(due, now))
+        self._ledger.wake(view.files[id] for id in due)
+
+    def _sleep(self, snapshot: Snapshot, verdict: Verdict, files: dict[str, str]) -> bool:
+        """True if a lease has ended or another woke us, so that the next look may be granted."""
+        assert self._entry is not None
+        # A sub-lease that cannot fit has to see for itself whether that lasts.
+        alone = _settling(verdict) or (verdict.hopeless and self._me.want.parent)
+        guide = None if alone else queue.guide(snapshot.waiters, self._me)
+        ids = [guide.id] if guide else [lease.id for lease in snapshot.leases]
+        watched = [files[id] for id in ids if id in files]
+        with closing(Wakeup(self._ledger.location, self._entry.descriptors[0], watched)) as wakeup:
+            if guide and wakeup.reliable:
+                woken = self._follow(wakeup, crowd=len(files))
+            else:
+                longest = (
+                    _RECHECK if guide or (wakeup.reliable and not _settling(verdict)) else 0.05
+                )
+                woken = wakeup.wait(self._until_deadline(min(self._pause, longest)))
+        self._pause = _SOON if woken else min(self._pause * 2, _RECHECK)
+        return woken and (wakeup.called or not guide)
+
+    def _follow(self, wakeup: Wakeup, crowd: int) -> bool:
+        """Sleep while the guide watches. The longer the line, the more seldom we look ourselves."""
+        assert self._entry is not None
+        start, before = time.monotonic(), self._last_change()
+        # All followers wake at the same instants, which costs far less than waking an idle CPU for
+        # each of them.
+        while not wakeup.wait(self._until_deadline(HEARTBEAT - time.time() % HEARTBEAT)):
+            self._entry.heartbeat()
+            slept = time.monotonic() - start
+            if self._overdue() or wakeup.any_stopped() or slept > max(5, 2 * crowd):
+                return False
+            change = self._last_change()
+            # To keep the message true, and to register again if our entry was deleted.
+            if change != before and (slept > crowd / 10 or not self._entry.intact()):
+                return False
+        return True
+
+    def _last_change(self) -> int | None:
+        with suppress(OSError):
+            return os.stat(self._ledger.location.path).st_mtime_ns
+        return None
+
+    def _check(self, verdict: Verdict) -> None:
+        """Raise if waiting is pointless, or its time is up."""
+        self._feasibility.check(verdict)
+        # Settling is our own doubt, not a lack of room, so even `timeout=0` sits it out.
+        if not self._overdue(by=3 * SETTLE if _settling(verdict) else 0):
+            return
+        waited = f"within {self._timeout:g} s" if self._timeout else "right now"
+        raise AcquireTimeoutError(
+            f"There is no room for {self._asked} {waited}.",
+            self._reasons(verdict),
+            "Ask for less, or give a longer timeout.",
+        )
+
+    def _tell(self, snapshot: Snapshot, verdict: Verdict) -> None:
+        if _settling(verdict):
+            return
+        wanted = set(self._me.want.gpus)
+        rivals = [w for w in snapshot.waiters if not w.stopped and wanted.intersection(w.want.gpus)]
+        place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
+        self._notice.show(
+            f"waiting for {self._asked}, number {place} in line",
+            [str(reason) for reason in self._reasons(verdict)],
+            brief=reasons.held_by(verdict.rooms.values()),
+        )
+
+    def _at_lock(self, stuck: str | None) -> None:
+        if self._entry:
+            self._entry.heartbeat()
+        if stuck:
+            where = self._ledger.location.path
+            self._notice.show(f"waiting for {stuck}, which keeps the lock of {where}", [], "")
+
+    def _reasons(self, verdict: Verdict) -> list[Reason]:
+        return reasons.explain(verdict.rooms, verdict.fits, self._me.want)
+
+    def _overdue(self, by: float = 0) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline + by
+
+    def _until_deadline(self, seconds: float) -> float:
+        left = math.inf if self._deadline is None else self._deadline - time.monotonic()
+        return min(seconds, max(left, _SOON))
+
+
+def _settling(verdict: Verdict) -> bool:
+    return any(fit.cause == "settling" for fit in verdict.fits.values())
+
+
+def _latest(snapshot: Snapshot) -> int:
+    """A turn after everyone's, even if the clock has been set back."""
+    now = time.time_ns()
+    plausible = (w.turn + 1000 for w in snapshot.waiters if w.turn < 2 * now)
+    return max(now, *plausible, 0)

@@ -1,0 +1,1 @@
+"""The GPUs, real or simulated, and the services of their driver."""

@@ -1,0 +1,36 @@
+"""What real and simulated GPUs have in common. The defaults suit GPUs that have no driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._core.model import Card, Reading
+
+
+class Gpus:
+    simulated: bool
+
+    def cards(self) -> list[Card]:
+        raise NotImplementedError
+
+    def read(self, card: Card) -> Reading | None:
+        """None if the card does not answer."""
+        raise NotImplementedError
+
+    def inherited(self, cards: Sequence[Card]) -> Sequence[Card]:
+        """The cards that this process's environment leaves visible."""
+        return cards
+
+    def bound(self, cards: Sequence[Card]) -> list[Card] | None:
+        """The cards on which CUDA has started in this process, or None if it has not."""
+        return None
+
+    def distance(self, a: str, b: str) -> int:
+        return 2
+
+    def driver_version(self) -> str | None:
+        return None
+
+    def driver_cuda(self) -> tuple[int, int] | None:
+        """The newest CUDA that the driver runs."""
+        return None

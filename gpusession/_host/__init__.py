@@ -1,1 +1,0 @@
-"""One gateway for each thing outside the process."""

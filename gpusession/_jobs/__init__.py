@@ -1,0 +1,1 @@
+"""The job layer, which starts, watches and ends other processes."""

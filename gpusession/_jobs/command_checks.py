@@ -1,0 +1,71 @@
+"""What can be told about a command from its words, before it has a GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from .._boot import _gpusession_builds as builds
+from .._gpu.machine import Machine
+from .._gpu.nvml import Unavailable
+from .probe import Probe
+
+
+def builds_of(words: list[str]) -> tuple[dict[str, Any], ...]:
+    """The frameworks that a Python command is sure to import. Others are checked when it does."""
+    if not builds.wanted() or not re.fullmatch(r"python[\d.]*(exe)?", os.path.basename(words[0])):
+        return ()
+    imported = re.findall(r"(?m)^(?:import|from) +(\w+)", _source(words[1:]))
+    names = [name for name in builds.TITLES if name in imported]
+    if not names:
+        return ()
+    with suppress(OSError):
+        probe = Probe(words[0])  # Only the interpreter knows its own path.
+        with suppress(Unavailable):
+            Machine()  # Meanwhile, what the claim must do anyway.
+        sites = probe.answer(timeout=10).sites
+        return tuple(builds.read(name, sites[name]) for name in names if name in sites)
+    return ()
+
+
+def _source(arguments: list[str]) -> str:
+    first, *rest = [word for word in [*arguments, "", ""] if word not in ("-u", "-B", "-O")]
+    if first == "-c":
+        return rest[0]
+    if os.path.isfile(first):  # Reading a pipe would take the script away from the command.
+        with suppress(OSError), open(first, errors="replace") as script:
+            # Examples in docstrings are not imports.
+            return re.sub(r"(?s)(\"{3}|'{3}).*?\1", "", script.read(2**17))
+    return ""
+
+
+def hint(program: str) -> str:
+    if re.match(r"\w+=", program):
+        return " Put settings before `gpusession`."
+    if " " in program:
+        return " Leave out the quotes around the command."
+    return " Did you mean to put `python` before it?" if program.endswith(".py") else ""
+
+
+def hides_our_path(words: list[str]) -> str | None:
+    """The words, if any, by which this command escapes the caps that travel on PYTHONPATH."""
+    program = ""
+    for word in words:
+        if program == "env" and re.fullmatch(r"-i|-|--ignore-environment|PYTHONPATH(=.*)?", word):
+            return f"env {word}"
+        if program.startswith("python"):
+            if re.match(r"-[bBdOqsuv]*[IES]", word):
+                return f"{program} {word}"
+            if not re.fullmatch(r"-[bBdOqsuv]+", word):
+                return None
+        elif not re.match(r"-|\w+=", word):
+            program = os.path.basename(word)
+    return None
+
+
+def label(words: list[str]) -> str:
+    """The program and its script. Other arguments may be secrets, and everyone sees a label."""
+    scripts = [word for word in words[1:] if word.endswith((".py", ".sh"))]
+    return " ".join(os.path.basename(word) for word in [words[0], *scripts[:1]])

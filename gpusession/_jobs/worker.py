@@ -1,0 +1,78 @@
+"""A fresh process that gets a lease, runs one call, and ends. This is the launcher's side."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._core.request import Request
+from .._os.descriptors import Descriptor
+from ..errors import GpuSessionError
+from .child import Child, ending
+from .messages import Channel, Message, Raised, Returned, Start
+
+_MAIN = """
+import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]  # Not the current folder.
+from gpusession._jobs.worker_main import main
+main(*map(int, sys.argv[2:]))
+"""
+
+
+class RemoteTraceback(Exception):
+    """Set as the cause of a task's exception, so that it prints with it."""
+
+
+class Worker:
+    def __init__(self, request: Request | None, env: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.channel = Channel(ours.detach())
+            # Nothing is written to this pipe. The kernel kills the worker when it closes.
+            watched, held = os.pipe()
+            self._lifeline = Descriptor(lambda: held)
+            try:
+                fds, home = (theirs.fileno(), watched), Path(__file__).absolute().parents[2]
+                words = [sys.executable, "-c", _MAIN, *map(str, [home, *fds])]
+                self.child = Child.detached(words, env=env, pass_fds=fds)
+            except BaseException:
+                self._close()
+                raise
+            finally:
+                os.close(watched)
+        self._answer: Returned | Raised | None = None
+        self.channel.tell(Start(request, sys.path, sys.argv))
+
+    def hear(self) -> Message:
+        message = self.channel.hear()
+        if isinstance(message, Returned | Raised):
+            self._answer = message
+        return message
+
+    def end(self) -> None:
+        self.child.kill()
+        self.child.wait(None)
+        self._close()
+
+    def outcome(self) -> Any:
+        """After `end`: what the call returned. Raises what it raised, or what killed it."""
+        answer, pid = self._answer, self.child.pid
+        if answer is None:
+            how = ending(self.child.wait(0) or 0)
+            raise GpuSessionError(f"The task's process (pid {pid}) {how}.")
+        if isinstance(answer, Returned):
+            return pickle.loads(answer.pickled)
+        try:
+            error = pickle.loads(answer.pickled)
+        except Exception:
+            error = GpuSessionError(f"The task raised {answer.traceback.strip().splitlines()[-1]}")
+        raise error from RemoteTraceback(f"in process {pid}:\n{answer.traceback}")
+
+    def _close(self) -> None:
+        self.channel.descriptor.close()
+        self._lifeline.close()

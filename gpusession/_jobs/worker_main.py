@@ -1,0 +1,99 @@
+"""What runs in a worker process."""
+
+from __future__ import annotations
+
+import faulthandler
+import fcntl
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+
+import cloudpickle
+from typing_extensions import override
+
+from .._claim.notice import Notice
+from .._claim.process import PROCESS
+from .._session import open_session
+from ..errors import GpuSessionError
+from .messages import Call, Channel, Raised, Ready, Refused, Returned, Start, Waiting
+
+assert sys.platform != "win32"
+
+
+class _RelayedNotice(Notice):
+    """The launcher decides whether to show it, so that several workers do not all speak."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    @override
+    def show(self, headline: str, details: Sequence[str], brief: str) -> None:
+        self._channel.tell(Waiting(headline, details, brief))
+
+
+def main(channel_fd: int, lifeline: int) -> None:
+    for fd in (channel_fd, lifeline):
+        os.set_inheritable(fd, False)
+    _die_with_launcher(lifeline)
+    faulthandler.enable()  # A crash then says where.
+    PROCESS.is_worker = True
+    # It stays open to the end, since its closing is how the launcher knows that we are gone.
+    channel = Channel(channel_fd)
+    start = channel.hear()
+    if not isinstance(start, Start):
+        return
+    sys.path[:], sys.argv[:] = start.path, start.argv
+    try:
+        if start.request is not None:
+            open_session(start.request, _RelayedNotice(channel))
+    except Exception as error:
+        channel.tell(Refused(*_describe(error)))
+        return
+    channel.tell(Ready())
+    if isinstance(call := channel.hear(), Call):
+        _answer(call, channel)
+
+
+def _answer(call: Call, channel: Channel) -> None:
+    pid = os.getpid()
+    answer: Returned | Raised
+    try:
+        function, args, kwargs = pickle.loads(call.pickled)
+        first = [channel] if call.with_channel else []
+        answer = Returned(cloudpickle.dumps(function(*first, *args, **kwargs)))
+    except BaseException as error:
+        if os.getpid() != pid:  # A child that the task forked, on its way out.
+            raise
+        answer = Raised(*_describe(error))
+    if os.getpid() == pid:
+        sys.stdout and sys.stdout.flush()
+        channel.tell(answer)
+
+
+def _describe(error: BaseException) -> tuple[bytes, str]:
+    text = "".join(traceback.format_exception(error))
+    if not isinstance(error, Exception):  # SystemExit must not end the caller.
+        error = GpuSessionError(f"The task raised {error!r}.")
+    try:
+        return cloudpickle.dumps(error), text
+    except Exception:
+        return b"", text
+
+
+def _die_with_launcher(lifeline: int) -> None:
+    """Have the kernel kill our process group when the pipe closes. No thread has to be alive."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    else:
+        signal.signal(signal.SIGIO, lambda *_: os.killpg(0, signal.SIGKILL))
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        os.read(lifeline, 1)
+        os._exit(1)  # The launcher died before we were listening.

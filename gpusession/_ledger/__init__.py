@@ -1,0 +1,1 @@
+"""The folder that all users share, and its format. See docs/ledger.md."""

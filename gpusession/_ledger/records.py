@@ -1,0 +1,161 @@
+"""The ledger's format: entry names, and the JSON beside them. See docs/ledger.md.
+
+Anyone on the machine can write these, so nothing read here is trusted to have its type or range.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeVar
+
+from .._core.model import Holder, Lease, Part, Waiter, Want
+from .._core.sizes import Size
+from .._core.text import inert
+
+VERSION = 1
+LARGEST_RECORD = 64 * 1024
+
+_NAME = re.compile(r"(lease|wait|gone)\.([0-9a-f]{16})\.(all|[0-9a-f]{8}(?:-[0-9a-f]{8})*)(\..*)?")
+_MOST_KEYS = 16  # File names end at 255 bytes, and whole paths on Windows at 260.
+
+T = TypeVar("T")
+
+
+class Name(NamedTuple):
+    kind: str
+    id: str
+    keys: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.id}.{self.keys}"
+
+    def covers(self, uuid: str) -> bool:
+        return self.keys == "all" or key(uuid) in self.keys
+
+
+def key(uuid: str) -> str:
+    return f"{zlib.crc32(uuid.encode()):08x}"
+
+
+def name_of(entry: Lease | Waiter) -> Name:
+    uuids: Collection[str] = entry.parts if isinstance(entry, Lease) else entry.want.gpus
+    keys = "-".join(map(key, uuids)) if len(uuids) <= _MOST_KEYS else "all"
+    return Name("lease" if isinstance(entry, Lease) else "wait", entry.id, keys)
+
+
+def parse_name(text: str) -> Name | None:
+    match = _NAME.fullmatch(text)
+    return Name(match[1], match[2], match[3]) if match else None
+
+
+def encode(entry: Lease | Waiter) -> bytes:
+    assert entry.holder is not None
+    record: dict[str, object] = {"version": VERSION, **entry.holder._asdict()}
+    if isinstance(entry, Lease):
+        size = entry.size
+        record |= {
+            "gpus": {uuid: part._asdict() for uuid, part in entry.parts.items()},
+            "since": entry.since,
+            "granted": entry.granted,
+            "parent": entry.parent,
+            "idle": entry.idle,
+        }
+    else:
+        size = entry.want.size
+        record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
+        record["arrival"] = entry.arrival
+    return json.dumps(record | {"share": size.share, "bytes": size.nbytes}).encode()
+
+
+def decode(name: Name, data: bytes) -> Lease | Waiter | None:
+    """None for anything damaged, oversized or of a later version."""
+    if len(data) > LARGEST_RECORD:
+        return None
+    try:
+        record = json.loads(data)
+        if _typed(record["version"], int) != VERSION:
+            return None
+        entry = _waiter(name.id, record) if name.kind == "wait" else _lease(name.id, record)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    return entry if name_of(entry).keys == name.keys else None
+
+
+def _lease(id: str, record: Any) -> Lease:
+    parts = {
+        uuid: Part(
+            _count(part["budget"]),
+            _count(part["held"]),
+            None if part["outsiders"] is None else _count(part["outsiders"]),
+            _time(part["measured"]),
+        )
+        for uuid, part in record["gpus"].items()
+    }
+    return Lease(
+        id,
+        _holder(record),
+        parts,
+        _size(record),
+        since=_time(record["since"]),
+        granted=_time(record["granted"]),
+        parent=_text(record["parent"]),
+        idle=_typed(record["idle"], bool),
+    )
+
+
+def _waiter(id: str, record: Any) -> Waiter:
+    want = Want(
+        _size(record),
+        count=max(1, _count(record["count"])),
+        gpus=tuple(dict.fromkeys(_typed(uuid, str) for uuid in _typed(record["gpus"], list))),
+        policy=_typed(record["policy"], str),
+        parent=_text(record["parent"]),
+        replaces=_text(record["replaces"]),
+        owner=_text(record["owner"]),
+        mps=_typed(record["mps"], bool),
+    )
+    arrival = _count(record["arrival"])
+    return Waiter(id, _holder(record), want, arrival, turn=arrival)
+
+
+def _holder(record: Any) -> Holder:
+    return Holder(
+        _count(record["pid"]),
+        inert(_typed(record["user"], str)),
+        _count(record["uid"]),
+        _typed(record["on_host"], bool),
+        _text(record["label"]),
+    )
+
+
+def _size(record: Any) -> Size:
+    share, nbytes = record["share"], record["bytes"]
+    if share is not None and not 0 < share <= 1:
+        raise ValueError(share)
+    return Size(share, None if nbytes is None else _count(nbytes))
+
+
+def _typed(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(value)
+    return value
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else inert(_typed(value, str))
+
+
+def _count(value: object) -> int:
+    number = _typed(value, int)
+    if not 0 <= number < 2**63:
+        raise ValueError(value)
+    return number
+
+
+def _time(value: Any) -> float:
+    if not 0 <= value < 2**40:
+        raise ValueError(value)
+    return float(value)

@@ -1,0 +1,120 @@
+"""Reading the ledger: which entries are alive, and what they say. It takes no lock."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+import time
+from collections.abc import Collection
+
+from .._core.accounting import CLEAR_UP
+from .._core.model import Lease, Part, Waiter
+from .._os.descriptors import is_held
+from .._os.files import Location, out_of_resources
+from .._os.native import Folder
+from . import byte_locks, records
+from .records import Name
+
+MOST_ENTRIES = 4096
+#: A waiter touches its entry this often, in seconds, and counts as stopped after `STALE`.
+HEARTBEAT = 1.8
+STALE = 3.0
+
+_MOST_FILES = 5 * MOST_ENTRIES
+_COMPANION = r"([0-9a-f]{16})\.(json|tmp|new)"
+
+# Most records are the same from one scan to the next. The key is the content, so nothing is stale.
+_decode = functools.lru_cache(maxsize=1024)(records.decode)
+_parse_name = functools.lru_cache(maxsize=1024)(records.parse_name)
+
+
+class Contents:
+    def __init__(self) -> None:
+        self.leases: list[Lease] = []
+        self.waiters: list[Waiter] = []
+        self.gone: list[Lease] = []
+        #: Leases found dead just now, and files that nothing needs any more.
+        self.dead: list[Lease] = []
+        self.litter: list[str] = []
+        #: The file that each entry locks, by id.
+        self.files: dict[str, str] = {}
+
+
+def scan(folder: Folder, uuids: Collection[str]) -> Contents:
+    names = folder.names(_MOST_FILES + 1)
+    if len(names) > _MOST_FILES:
+        raise OSError(errno.EFBIG, f"it holds more than {_MOST_FILES} files")
+    contents, others = Contents(), []
+    for file in names:
+        name = _parse_name(file)
+        if name:
+            _read_entry(folder, file, name, uuids, contents)
+        else:
+            others.append(file)
+    for file in others:
+        companion = re.fullmatch(_COMPANION, file) if file != "lock" else None
+        if companion and (companion[1] not in contents.files or companion[2] != "json"):
+            contents.litter.append(file)
+    return contents
+
+
+def unregistered(location: Location, contents: Contents, uuids: Collection[str]) -> list[Lease]:
+    """Leases whose entries were deleted. Like unreadable ones, they claim their GPUs whole."""
+    known = [*contents.leases, *contents.dead, *contents.gone]
+    ids = {uuid: [lease.id for lease in known if uuid in lease.parts] for uuid in uuids}
+    lost = byte_locks.unexplained(location, ids)
+    return [Lease(f"unregistered-{uuid}", None, {uuid: Part(0)}) for uuid in lost]
+
+
+def is_stale(modified: float) -> bool:
+    # A time in the future means that the clock was set back. That must not keep it fresh for ever.
+    return abs(time.time() - modified) > STALE
+
+
+def _read_entry(
+    folder: Folder, file: str, name: Name, uuids: Collection[str], contents: Contents
+) -> None:
+    try:
+        fd = folder.open(file)
+    except OSError as error:
+        if out_of_resources(error):
+            raise
+        if not isinstance(error, PermissionError):
+            contents.litter.append(file)  # A link, a socket, or already removed.
+        elif name.kind == "lease":
+            contents.leases.append(_unreadable(name, uuids))  # It may be alive.
+            contents.files[name.id] = file
+        return
+    try:
+        entry = _decode(name, folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1))
+        # Asked after the read: a holder unlocks first and removes its record second.
+        alive = is_held(fd)
+        modified = 0.0 if name.kind == "lease" else os.fstat(fd).st_mtime
+    finally:
+        os.close(fd)
+
+    if name.kind == "lease" and alive:
+        contents.leases.append(entry if isinstance(entry, Lease) else _unreadable(name, uuids))
+    elif name.kind == "lease" and isinstance(entry, Lease):
+        contents.dead.append(entry)
+    elif (
+        name.kind == "gone" and isinstance(entry, Lease) and abs(time.time() - modified) < CLEAR_UP
+    ):
+        contents.gone.append(entry._replace(ended=modified))
+    elif name.kind == "wait" and alive:
+        if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
+            turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)
+            stopped = is_stale(modified)
+            contents.waiters.append(
+                Waiter(entry.id, entry.holder, entry.want, entry.arrival, turn, stopped)
+            )
+    else:
+        contents.litter.append(file)
+        return
+    contents.files[name.id] = file
+
+
+def _unreadable(name: Name, uuids: Collection[str]) -> Lease:
+    return Lease(name.id, None, {uuid: Part(0) for uuid in uuids if name.covers(uuid)})

@@ -1,0 +1,1 @@
+"""Threads, descriptors and files, with all that differs between operating systems."""

@@ -1,0 +1,80 @@
+"""Reading and replacing whole files, on top of what each platform's `Folder` provides."""
+
+from __future__ import annotations
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Location(NamedTuple):
+    """A folder that every user can write to, so that no link in it may be followed."""
+
+    #: The last part of the path is never followed if it is a link.
+    path: str
+    #: The shared folder that this one is kept inside.
+    outer: Location | None = None
+
+    def inside(self, name: str) -> Location:
+        return Location(os.path.join(self.path, name), self)
+
+
+def fresh_id() -> str:
+    return os.urandom(8).hex()
+
+
+def out_of_resources(error: OSError) -> bool:
+    """Whether the error says something about us, and nothing about the file."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Files(ABC):
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def read(self, name: str, limit: int) -> bytes:
+        """Up to *limit* bytes. Nothing if it is missing or no readable file."""
+        try:
+            fd = self.open(name)
+            try:
+                return os.read(fd, limit)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if out_of_resources(error):
+                raise
+            return b""
+
+    def write(self, name: str, data: bytes, *, via: str) -> None:
+        """Replace a file in one step, so that no reader sees half of it."""
+        self.remove(via)
+        fd = self._create(via, 0o644)
+        try:
+            with open(fd, "wb") as file:
+                file.write(data)
+            self.rename(via, name)
+        except BaseException:
+            self.remove(via)
+            raise
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def open(self, name: str, flags: int = os.O_RDONLY) -> int: ...
+
+    @abstractmethod
+    def rename(self, old: str, new: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None: ...
+
+    @abstractmethod
+    def _create(self, name: str, mode: int) -> int: ...

@@ -1,0 +1,135 @@
+"""The shared folder on Linux and macOS, reached through a descriptor."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from itertools import islice
+
+from ..files import Files, Location, fresh_id
+
+assert sys.platform != "win32"
+
+# systemd's cleaner ages files out of /tmp, but spares sticky ones.
+_STICKY = stat.S_ISVTX if sys.platform == "linux" else 0
+# Without O_NONBLOCK, opening a FIFO that someone has planted would never return.
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class Folder(Files):
+    def __init__(self, location: Location, *, create: bool = False) -> None:
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        if location.outer:
+            Folder(location.outer, create=create).close()
+        try:
+            self._fd = os.open(location.path, flags)
+        except FileNotFoundError:
+            if not create:
+                raise
+            _make_shared_folder(location.path)
+            self._fd = os.open(location.path, flags)
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def names(self, limit: int) -> list[str]:
+        with os.scandir(self._fd) as found:
+            return [item.name for item in islice(found, limit)]
+
+    def open(self, name: str, flags: int = os.O_RDONLY) -> int:
+        return os.open(name, flags | _SAFELY, 0o600, dir_fd=self._fd)
+
+    def modified(self, name: str) -> int | None:
+        try:
+            return os.stat(name, dir_fd=self._fd, follow_symlinks=False).st_mtime_ns
+        except OSError:
+            return None
+
+    def create_pipe(self, name: str) -> int:
+        """A FIFO that anyone may open, or a plain file where the file system has no FIFOs."""
+        if sys.platform != "linux":  # macOS and the BSDs do not lock a FIFO.
+            return self._create(name, 0o666)
+        try:
+            os.mkfifo(name, 0o600, dir_fd=self._fd)
+        except (OSError, NotImplementedError):
+            return self._create(name, 0o666)
+        try:
+            fd = self.open(name, os.O_RDWR)
+        except PermissionError:  # A umask that shuts out even the owner.
+            os.chmod(name, 0o600, dir_fd=self._fd, follow_symlinks=False)
+            fd = self.open(name, os.O_RDWR)
+        os.fchmod(fd, 0o666 | _STICKY)
+        return fd
+
+    def open_shared(self, name: str) -> int:
+        """Open a file that anyone may write, making it if need be."""
+        try:
+            return self.open(name, os.O_RDWR)
+        except FileNotFoundError:
+            # Made in place, it would for a moment have a mode that shuts other users out, and
+            # would keep it if we were killed just then.
+            draft = f"{fresh_id()}.new"
+            os.close(self._create(draft, 0o666))
+        try:
+            with suppress(FileExistsError, FileNotFoundError):
+                os.link(
+                    draft, name, src_dir_fd=self._fd, dst_dir_fd=self._fd, follow_symlinks=False
+                )
+        finally:
+            self.remove(draft)
+        return self.open(name, os.O_RDWR)
+
+    def rename(self, old: str, new: str) -> None:
+        os.replace(old, new, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+
+    def stamp(self, name: str, when: int | None = None) -> None:
+        """Set the modification time. Only a file's owner may give a time other than now."""
+        with suppress(OSError):
+            if when is None:
+                os.utime(name, dir_fd=self._fd, follow_symlinks=False)
+            else:
+                os.utime(name, ns=(when, when), dir_fd=self._fd, follow_symlinks=False)
+
+    def remove(self, name: str) -> None:
+        # What cannot be removed is dead all the same: its lock decides, not its presence.
+        with suppress(OSError):
+            os.unlink(name, dir_fd=self._fd)
+
+    def _create(self, name: str, mode: int) -> int:
+        fd = self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(fd, mode | _STICKY)
+        return fd
+
+
+def is_at(fd: int, location: Location, name: str) -> bool:
+    """Whether *fd* is still the file that others find under this name."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.lstat(os.path.join(location.path, name)))
+    except OSError:
+        return False
+
+
+def _make_shared_folder(path: str) -> None:
+    """It appears with its final mode whatever the umask. Not sticky: users sweep for each other."""
+    draft = f"{path}.{fresh_id()}"
+    _make_parents(os.path.dirname(path))
+    os.mkdir(draft)
+    try:
+        os.chmod(draft, 0o777)
+        os.rename(draft, path)
+    except OSError:
+        os.rmdir(draft)
+        if not os.path.lexists(path):
+            raise
+
+
+def _make_parents(path: str) -> None:
+    if not os.path.lexists(path):
+        _make_parents(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            os.chmod(path, 0o755)

@@ -1,0 +1,113 @@
+"""Starting a command so that it cannot tell that we stand between it and the shell."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+assert sys.platform != "win32"
+
+_RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+
+
+class Foreground:
+    """The command shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers work."""
+
+    def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
+        # Out of the way of a script's own `exec 6>log`.
+        copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
+        self._received: list[int] = []
+        self._canary: subprocess.Popen[bytes] | None = None
+        self._relaying = True  # Signals are kept until there is a command to receive them.
+        for number in (getattr(signal, name) for name in _RELAYED):
+            # One that is ignored, as under nohup, stays ignored for the command.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+        try:
+            self.process = _start(words)
+        finally:
+            for fd in copies:
+                os.close(fd)
+        self._relaying = False
+        self._relay()
+        self._canary = _canary()
+
+    def close(self) -> None:
+        canary, self._canary = self._canary, None
+        if canary is not None:
+            canary.kill()
+            canary.communicate()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._received.append(number)
+        self._relay()
+
+    def _relay(self) -> None:
+        if self._relaying:  # A handler can interrupt a handler.
+            return
+        self._relaying = True
+        try:
+            while self._received:
+                number = self._received.pop(0)
+                if not self._went_to_the_group(number) and self.process.returncode is None:
+                    with suppress(OSError):
+                        os.kill(self.process.pid, number)
+        finally:
+            self._relaying = False
+
+    def _went_to_the_group(self, number: int) -> bool:
+        """Ctrl-C reaches the command by itself, and a second copy would cut its clean-up short.
+
+        A signal does not say who else got it, so we see whether it killed the canary, which is
+        an idle process in the same group.
+        """
+        if self._canary is None:
+            return False
+        try:
+            died_of = -self._canary.wait(0.05)
+        except subprocess.TimeoutExpired:
+            return False
+        self.close()
+        self._canary = _canary()
+        with suppress(OSError):
+            return died_of == number and os.getpgid(self.process.pid) == os.getpgrp()
+        return True
+
+
+def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
+    _undo_locale_coercion()
+    # Descriptors stay open, for the lease and for what the shell has opened, as in `<(...)`.
+    try:
+        return subprocess.Popen(words, close_fds=False)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    import shutil
+
+    script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
+    return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False)
+
+
+def _undo_locale_coercion() -> None:
+    """Under the C locale Python sets LC_CTYPE for itself. The command must not inherit that."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
+        os.environb.pop(b"LC_CTYPE", None)
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+
+
+def _canary() -> subprocess.Popen[bytes] | None:
+    """It ends with us, when its input does."""
+    null = subprocess.DEVNULL
+    try:
+        words = ["/bin/sh", "-c", "ulimit -c 0; read line"]
+        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=null, stderr=null)
+    except OSError:
+        return None

@@ -1,0 +1,72 @@
+"""Users, processes and shared places."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import zlib
+
+from . import api
+
+assert sys.platform == "win32"
+
+DEFAULT_LEDGER = os.path.join(os.environ.get("PROGRAMDATA") or r"C:\ProgramData", "gpusession")
+PREPARED_LEDGER = DEFAULT_LEDGER  # It outlasts a restart, so one place serves for both.
+HOW_TO_SHARE = "Let everyone modify it and its files: icacls FOLDER /grant *S-1-1-0:(OI)(CI)M /T"
+#: The classic console prints them as text.
+TERMINALS_KNOW_ESCAPES = False
+
+_CONTROL_C_EXIT = 0xC000013A
+_LONGEST_NAME = 256
+
+
+def uid() -> int:
+    """The ledger tells users apart by a number, and Windows gives them none."""
+    return zlib.crc32(user().lower().encode(errors="replace"))
+
+
+def user() -> str:
+    name = ctypes.create_unicode_buffer(_LONGEST_NAME + 1)
+    api.get_user_name(name, ctypes.byref(ctypes.c_ulong(len(name))))
+    return name.value
+
+
+def describe(pid: str, uid: str) -> str:
+    """A process, from what it wrote about itself. Our `uid` cannot be turned back into a name."""
+    return f"pid {pid}"
+
+
+def on_host() -> bool:
+    """NVML gives no memory for a process under WDDM, so we keep the books of a container."""
+    return False
+
+
+def any_exists(pids: list[int]) -> bool:
+    """Whether one of the processes that NVML lists is to be found here."""
+    import psutil
+
+    return any(map(psutil.pid_exists, pids))
+
+
+def kill_group(leader: int) -> None:
+    """Windows has no process groups."""
+
+
+def exit_as(code: int) -> int:
+    """The status to exit with after a child's *code*. `sys.exit` takes only a signed one."""
+    return ctypes.c_int32(code).value
+
+
+def exit_interrupted() -> int:
+    return exit_as(_CONTROL_C_EXIT)
+
+
+def program(word: str) -> str:
+    """What to start for a command's first word.
+
+    CreateProcess knows no ``.bat``, and would prefer the ``python`` beside ours to that on PATH.
+    """
+    import shutil
+
+    return shutil.which(word) or word

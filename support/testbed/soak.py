@@ -1,0 +1,138 @@
+"""Many processes of several users claim, fill and release GPUs, and are killed at random.
+
+The observer never reads the ledger. Each holder takes its whole budget from the stand-in driver,
+which counts any request that does not fit; and at the end all GPUs must be free for one claim.
+
+    python -m testbed.soak --processes 300 --grants 5000
+"""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import gpusession
+from testbed.standin import Gpu, Machine, MiB, cuda
+
+GPUS, CONTEXT = 8, 500 * MiB
+REQUESTS = [{"mem": 0.25}] * 6 + [{"mem": 0.5}, {"mem": "3GiB"}, {"mem": 0.25, "count": 2}, {}]
+GRANTED, FAILED = 1, 2
+
+
+def job(chance, note):
+    """One claim. It is a process of its own, since one that has used a GPU is bound to it."""
+    request = chance.choice(REQUESTS)
+    with gpusession.acquire(**request, policy=chance.choice(["spread", "pack"])) as dev:
+        note(GRANTED)
+        blocks = []
+        with contextlib.suppress(cuda.CudaError):  # The driver has counted it.
+            for ordinal, gpu in enumerate(dev.gpus):
+                cuda.context(ordinal)
+                blocks.append(cuda.alloc(gpu.memory - CONTEXT))
+        time.sleep(chance.uniform(0.05, 0.4))
+        for block in blocks:
+            cuda.free(block)
+
+
+def start(number, outcomes):
+    if pid := os.fork():
+        return pid
+    try:
+        sys.stderr = None  # Hundreds of waiting messages.
+        if os.geteuid() == 0:
+            os.umask((0o077, 0o022, 0o002)[number % 3])
+            os.setuid(1001 + number % 3)
+        job(random.Random(number), lambda outcome: outcomes.__setitem__(number, outcome))
+    except BaseException:
+        outcomes[number] = FAILED
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(0)
+
+
+def take_out_the_lock():
+    """Every process is told that it has the ledger's lock."""
+    flock = fcntl.flock
+
+    def lenient(fd, operation):
+        if not os.readlink(f"/proc/self/fd/{fd}").endswith("/lock"):
+            flock(fd, operation)
+
+    fcntl.flock = lenient
+
+
+def launch(options):
+    """Runs under the stand-in driver, and prints what it counted."""
+    gpusession.acquire(0.1).release()  # Other users may be unable to import from root's Python.
+    if options.without_lock:
+        take_out_the_lock()
+    chance, outcomes = random.Random(0), mmap.mmap(-1, 2**20)
+    alive, started, kills = set(), 0, 0
+    deadline = time.monotonic() + options.seconds
+    while outcomes[:started].count(GRANTED) < options.grants and time.monotonic() < deadline:
+        while len(alive) < options.processes:
+            alive.add(start(started, outcomes))
+            started += 1
+        if chance.random() < 0.15:
+            os.kill(chance.choice(sorted(alive)[: chance.choice([30, None])]), signal.SIGKILL)
+            kills += 1
+        alive.discard(os.wait()[0])
+        while alive and (pid := os.waitpid(-1, os.WNOHANG)[0]):
+            alive.discard(pid)
+    for pid in alive:
+        os.kill(pid, signal.SIGKILL)
+    for pid in alive:
+        os.waitpid(pid, 0)
+    try:
+        gpusession.acquire(count=GPUS, timeout=3).release()
+        leaked = False
+    except gpusession.AcquireTimeoutError:
+        leaked = True
+    counts = {
+        "grants": outcomes[:started].count(GRANTED),
+        "errors": outcomes[:started].count(FAILED),
+    }
+    print(json.dumps(counts | {"started": started, "kills": kills, "leaked": leaked}))
+
+
+def soak(*arguments):
+    from testbed.lab import Lab  # Here, since the hundreds of processes have no use for pytest.
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        machine = Machine(folder, [Gpu()] * GPUS, context=CONTEXT, linger=0.05)
+        env = Lab(Path(folder), machine).env
+        command = [sys.executable, __file__, "--launch", *map(str, arguments)]
+        start = time.monotonic()
+        result = json.loads(subprocess.check_output(command, env=env))
+        return result | {
+            "over_admissions": machine.refusals,
+            "memory_left": sum(map(machine.used, range(GPUS))),
+            "seconds": round(time.monotonic() - start),
+        }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--processes", type=int, default=300)
+    parser.add_argument("--grants", type=int, default=5000)
+    parser.add_argument("--seconds", type=int, default=900, help="give up after this long")
+    parser.add_argument("--without-lock", action="store_true", help="show that the test can fail")
+    parser.add_argument("--launch", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.launch:
+        launch(options)
+    else:
+        print(result := soak(*sys.argv[1:]))
+        faults = ("over_admissions", "errors", "leaked", "memory_left")
+        sys.exit(result["grants"] < options.grants or any(result[fault] for fault in faults))

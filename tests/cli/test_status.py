@@ -1,0 +1,56 @@
+"""``gpusession status``."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from rich.cells import cell_len
+
+from testbed.standin import GiB, Gpu
+
+
+@pytest.fixture
+def lab(build):
+    lab = build(Gpu(display=GiB), Gpu(lost=True))
+    lab.holder("'12GiB', label='[bold]' + '\u5b66' * 50", uses=4 * GiB)
+    lab.outsider(0, GiB)
+    lab.waiter("label='next'")
+    return lab
+
+
+def test_it_fits_80_columns_and_shows_everything(lab):
+    shown = lab.command("status", COLUMNS="200").stdout
+    assert max(map(cell_len, shown.splitlines())) <= 80
+    for words in ("7.0 used, 7.5 reserved, 9.3 GiB free", "4.5 GiB of 12.0 GiB", "[bold]\u5b66"):
+        assert words in shown
+    for words in ("(no lease)", "(display)", "GPU is lost", "Queue", "a whole GPU"):
+        assert words in shown
+
+
+def test_colour_and_encoding_follow_the_terminal(lab):
+    assert "\x1b[" in lab.command("status", FORCE_COLOR="1", TERM="xterm", NO_COLOR="").stdout
+    assert "\x1b" not in lab.command("status", FORCE_COLOR="1", TERM="xterm", NO_COLOR="1").stdout
+    assert "#=" in lab.command("status", PYTHONIOENCODING="ascii").stdout
+
+
+def test_json_has_the_promised_keys_and_watch_repeats_it(lab):
+    command = [sys.executable, "-m", "gpusession", "status", "--json", "--watch"]
+    with subprocess.Popen(command, env=lab.env, stdout=subprocess.PIPE) as watch:
+        first, second = (json.loads(watch.stdout.readline()) for _ in range(2))
+        watch.send_signal(signal.SIGTERM)
+    good, lost = first["gpus"]
+    assert {"index", "uuid", "name", "total", "used", "available", "leases"} <= set(good)
+    assert {"pid", "user", "label", "memory", "used"} <= set(good["leases"][0])
+    assert (good["total"], lost["total"], first["queue"][0]["label"]) == (24 * GiB, None, "next")
+    assert second["gpus"][0]["leases"][0]["age"] > good["leases"][0]["age"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["staus"], "staus"), ([], "COMMAND"), (["status"], "mismatch")]
+)
+def test_a_failure_is_one_line(build, arguments, words):
+    done = build(1, init_error=18).command(*arguments)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert words in done.stderr

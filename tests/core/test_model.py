@@ -1,0 +1,230 @@
+"""The pure core, driven through random histories. The checks use the model's own books."""
+
+import itertools
+
+from hypothesis import settings, strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gpusession._core import queue
+from gpusession._core.model import (
+    Card,
+    Holder,
+    Lease,
+    Part,
+    Process,
+    Reading,
+    Snapshot,
+    Waiter,
+    Want,
+)
+from gpusession._core.sizes import GiB, Size
+
+CAPACITY = {"GPU-a": 16 * GiB, "GPU-b": 16 * GiB, "GPU-c": 32 * GiB}
+SIZES = st.sampled_from(
+    [
+        Size(),
+        *(Size(share=s) for s in (0.1, 0.25, 0.5, 1.0)),
+        *(Size(nbytes=n * GiB) for n in (2, 7, 15)),
+    ]
+)
+GPUS = st.sampled_from(list(CAPACITY))
+PICK = st.integers(0, 99)
+
+
+def pick(items, number):
+    return list(items)[number % len(items)]
+
+
+class Server(RuleBasedStateMachine):
+    @initialize(blind=st.booleans())
+    def start(self, blind):
+        self.blind = blind
+        self.clock = itertools.count(1)
+        self.leases, self.waiters, self.use = {}, {}, {}
+        self.outsiders = dict.fromkeys(CAPACITY, 0)
+        #: What dead holders have not yet given back.
+        self.dying = []
+
+    def used(self, uuid):
+        dying = sum(use.get(uuid, 0) for _, use in self.dying)
+        return self.outsiders[uuid] + dying + sum(use.get(uuid, 0) for use in self.use.values())
+
+    def committed(self, uuid):
+        leases = [lease for lease in self.leases.values() if uuid in lease.parts]
+        unspent = sum(max(0, e.parts[uuid].budget - self.use[e.id].get(uuid, 0)) for e in leases)
+        return self.used(uuid) + unspent
+
+    def verdicts(self):
+        readings = []
+        for index, (uuid, total) in enumerate(CAPACITY.items()):
+            listed = [
+                Process(1, use[uuid], lease=id) for id, use in self.use.items() if uuid in use
+            ]
+            listed += [Process(2, self.outsiders[uuid])] * bool(self.outsiders[uuid])
+            processes = () if self.blind else tuple(listed)
+            card = Card(index, uuid, "model")
+            readings.append(
+                Reading(card, total, 0, self.used(uuid), "shared", processes, not self.blind)
+            )
+        gone = tuple(lease for lease, _ in self.dying)
+        snapshot = Snapshot(
+            tuple(readings), tuple(self.leases.values()), tuple(self.waiters.values()), gone
+        )
+        return queue.decide(snapshot, lambda a, b: 2)
+
+    def join(self, user, want):
+        now = next(self.clock)
+        self.waiters[str(now)] = Waiter(str(now), Holder(now, "user", user, True), want, now, now)
+        return str(now)
+
+    def serve(self, id, verdict):
+        waiter = self.waiters.pop(id)
+        want, now = waiter.want, next(self.clock)
+        old = self.leases.get(want.replaces)
+        id = want.replaces or id
+        before = {uuid: self.committed(uuid) for uuid in verdict.grant}
+        use = self.use.setdefault(id, {})
+        parts = {
+            u: Part(b, use.get(u, 0), verdict.rooms[u].outsiders) for u, b in verdict.grant.items()
+        }
+        self.leases[id] = Lease(id, waiter.holder, parts, want.size, old.since if old else now, now)
+        for later in queue.sent_back(list(self.waiters.values()), waiter):
+            self.waiters[later.id] = later._replace(turn=now)
+
+        assert len(parts) == want.count
+        assert set(parts) <= set(want.gpus)
+        for uuid, part in parts.items():  # Promise 1.
+            assert self.committed(uuid) <= max(CAPACITY[uuid], before[uuid])
+            assert want.size.nbytes in (None, part.budget)
+            company = [e for e in self.leases.values() if uuid in e.parts and e.id != id]
+            assert not any(other.size.whole for other in company)
+            assert not (want.size.whole and (company or self.outsiders[uuid]))
+
+    def serve_all(self):
+        while granted := [(id, v) for id, v in self.verdicts().items() if v.grant]:
+            self.serve(*granted[-1])  # The last: those ahead of it must not lose by waking late.
+
+    @rule(
+        user=st.integers(0, 2),
+        size=SIZES,
+        gpus=st.lists(GPUS, min_size=1, unique=True),
+        count=st.integers(1, 2),
+        policy=st.sampled_from(["spread", "pack", "order"]),
+    )
+    def arrive(self, user, size, gpus, count, policy):
+        self.join(user, Want(size, min(count, len(gpus)), tuple(gpus), policy))
+
+    @rule(which=PICK)
+    def grant(self, which):
+        granted = [(id, verdict) for id, verdict in self.verdicts().items() if verdict.grant]
+        if granted:
+            self.serve(*pick(granted, which))
+
+    @precondition(lambda self: self.leases)
+    @rule(which=PICK, fraction=st.sampled_from([0.1, 0.5, 1.0, 1.3]))
+    def grow(self, which, fraction):
+        lease = pick(self.leases.values(), which)
+        # Unseen, an overrun hides as a late outsider does.
+        fraction = min(fraction, 1) if self.blind else fraction
+        for uuid, part in lease.parts.items():
+            room = CAPACITY[uuid] - self.used(uuid) + self.use[lease.id].get(uuid, 0)
+            self.use[lease.id][uuid] = min(int(part.budget * fraction), room)
+
+    @precondition(lambda self: self.leases)
+    @rule(which=PICK, size=SIZES)
+    def resize(self, which, size):
+        lease = pick(self.leases.values(), which)
+        want = Want(size, len(lease.parts), tuple(lease.parts), "order", None, lease.id, lease.id)
+        id = self.join(lease.holder.uid, want)
+        verdict = self.verdicts()[id]
+        self.serve(id, verdict) if verdict.grant else self.waiters.pop(id)
+
+    @precondition(lambda self: self.leases)
+    @rule(which=PICK)
+    def release(self, which):
+        id = pick(self.leases, which)
+        del self.leases[id], self.use[id]
+
+    @precondition(lambda self: self.leases)
+    @rule(which=PICK)
+    def die(self, which):
+        id = pick(self.leases, which)
+        self.dying.append((self.leases.pop(id), self.use.pop(id)))
+
+    @rule()
+    def driver_clears_up(self):
+        self.dying.clear()
+
+    @precondition(lambda self: self.waiters)
+    @rule(which=PICK)
+    def stop_or_resume(self, which):
+        waiter = pick(self.waiters.values(), which)
+        self.waiters[waiter.id] = waiter._replace(stopped=not waiter.stopped)
+
+    @rule(uuid=GPUS, gibibytes=st.sampled_from([0, 1, 6]))
+    def outsider_comes_or_goes(self, uuid, gibibytes):
+        known = [*self.leases.values(), *(lease for lease, _ in self.dying)]
+        if self.blind and gibibytes and any(uuid in lease.parts for lease in known):
+            return  # The documented limit of promise 1.
+        self.outsiders[uuid] = min(
+            gibibytes * GiB, CAPACITY[uuid] - self.used(uuid) + self.outsiders[uuid]
+        )
+
+    @invariant()
+    def no_gpu_idles_behind_a_waiter(self):
+        """With no lease left to wait for, anyone whose cards are empty means that someone goes."""
+        if not self.leases and not self.dying:
+            able = [
+                w
+                for w in self.waiters.values()
+                if not w.stopped and sum(not self.outsiders[u] for u in w.want.gpus) >= w.want.count
+            ]
+            assert not able or any(verdict.grant for verdict in self.verdicts().values())
+
+    def teardown(self):
+        """Promise 6: everyone is served although small jobs keep coming, from every user."""
+        self.dying.clear()
+        self.outsiders = dict.fromkeys(CAPACITY, 0)
+        self.waiters = {id: w._replace(stopped=False) for id, w in self.waiters.items()}
+        present = set(self.waiters)
+        for _ in range(60 * (len(present) + 1)):
+            if not present & set(self.waiters):
+                return
+            if len(self.waiters) < len(present) + 3:
+                for user in range(3):
+                    self.join(user, Want(Size(share=0.25), 1, tuple(CAPACITY)))
+            self.serve_all()
+            self.dying.clear()
+            if self.leases:  # It dies with its memory in use, and the line is looked at just then.
+                self.grow(0, 1.0)
+                self.die(0)
+        raise AssertionError("a waiter starved")
+
+
+TestServer = Server.TestCase
+TestServer.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+def blind_card(used, *, measured, now):
+    """A lease that remembers a 2 GiB outsider, with a whole-GPU waiter and a small one behind."""
+    holder = Holder(1, "user", 1, on_host=False)
+    reading = Reading(Card(0, "GPU-a", "model"), 16 * GiB, 0, used, itemised=False)
+    lease = Lease("0", holder, {"GPU-a": Part(4 * GiB, 0, 2 * GiB, measured)}, Size(share=0.25))
+    wants = Want(Size(), 1, ("GPU-a",)), Want(Size(share=0.25), 1, ("GPU-a",))
+    waiters = tuple(Waiter(str(n), holder, want, n, n) for n, want in enumerate(wants, 1))
+    return queue.decide(Snapshot((reading,), (lease,), waiters, now=now), lambda a, b: 2)
+
+
+def test_an_outsider_that_is_only_remembered_does_not_starve_a_waiter():
+    assert blind_card(3 * GiB, measured=1000, now=1010)["2"].grant
+    assert not blind_card(3 * GiB, measured=1000, now=2000)["2"].grant
+    assert blind_card(6 * GiB, measured=1000, now=2000)["2"].grant
+
+
+def test_room_is_not_kept_for_a_container_that_will_not_see_it():
+    screen = (Process(9, 3 * GiB, "display"),)
+    reading = Reading(Card(0, "GPU-a", "model"), 16 * GiB, 0, 3 * GiB, processes=screen)
+    boxed = Waiter("1", Holder(1, "a", 1, False), Want(Size(), 1, ("GPU-a",)), 1, 1)
+    host = Waiter("2", Holder(2, "b", 2, True), Want(Size(share=0.25), 1, ("GPU-a",)), 2, 2)
+    verdicts = queue.decide(Snapshot((reading,), (), (boxed, host)), lambda a, b: 2)
+    assert (bool(verdicts["1"].grant), bool(verdicts["2"].grant)) == (False, True)

@@ -1,0 +1,280 @@
+"""`explain`, on logs written for these tests, and on public ones where they are at hand."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+import textwrap
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from gpusession._explain import explain, explain_stream
+from gpusession._explain.causes import CHECKS, FIXES
+from gpusession._explain.messages import FAILURES
+from gpusession._explain.text import BLOCK
+from gpusession.errors import InvalidRequestError
+from testbed.lab import ROOT
+
+PUBLIC = ROOT.parent / "shared" / "logs.jsonl"
+
+OLD_OOM = (
+    "RuntimeError: CUDA out of memory. Tried to allocate {} (GPU 1; 15.78 GiB total capacity; "
+    "{} already allocated; {} free; {} reserved in total by PyTorch)"
+)
+NEW_OOM = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
+    "capacity of 79.15 GiB of which {} is free. {} Of the allocated memory {} is allocated by "
+    "PyTorch, and 120.00 MiB is reserved by PyTorch but unallocated."
+)
+OWN = "Including non-PyTorch memory, this process has {} memory in use."
+CAPPED = NEW_OOM.format("70.10 GiB", OWN.format("8.40 GiB") + " 9.00 GiB allowed;", "7.70 GiB")
+CROWDED = NEW_OOM.format(
+    "1.02 GiB", "Process 41 has 68.00 GiB memory in use. " + OWN.format("10.10 GiB"), "9.40 GiB"
+)
+GEMM = (
+    "Successfully opened dynamic library libcublas.so.10.0\n"
+    "Created TensorFlow device (/device:GPU:0 with 9800 MB memory) -> physical GPU (name: {})\n"
+    "failed to run cuBLAS routine: CUBLAS_STATUS_EXECUTION_FAILED\nBlas GEMM launch failed"
+)
+HANDLE = "failed to create cublas handle: CUBLAS_STATUS_ALLOC_FAILED"
+TF_OOM = "ran out of memory trying to allocate 1.20GiB (rounded to 1288490240)"
+
+CASES = [
+    ("gpu_contention", CROWDED),
+    ("gpu_contention", OLD_OOM.format("20.00 MiB", "1.10 GiB", "9.50 MiB", "1.20 GiB")),
+    ("gpu_contention", f"totalMemory: 8.00GiB freeMemory: 310.20MiB\n{TF_OOM}"),
+    ("gpu_contention", f"Created device /device:GPU:0 with 212 MB memory\n{TF_OOM}"),
+    ("gpu_contention", f"Started server with target: grpc://localhost:2223\n{HANDLE}"),
+    ("gpu_contention", "Out of memory allocating 4,096 bytes (allocated so far: 0 bytes)."),
+    ("own_out_of_memory", CAPPED),
+    ("own_out_of_memory", OLD_OOM.format("512.00 MiB", "14.10 GiB", "90.00 MiB", "14.50 GiB")),
+    ("own_out_of_memory", OLD_OOM.format("64.00 GiB", "1.10 GiB", "3.00 GiB", "1.20 GiB")),
+    (
+        "own_out_of_memory",
+        NEW_OOM.format("1.02 GiB", "Process 41 has 78.10 GiB memory in use.", "77.20 GiB"),
+    ),
+    ("own_out_of_memory", f"totalMemory: 8.00GiB freeMemory: 7.60GiB\n{TF_OOM}"),
+    ("arch_mismatch", GEMM.format("GeForce RTX 3090")),
+    ("arch_mismatch", "torch 1.9.0+cu102 on NVIDIA A100\nCUDNN_STATUS_NOT_INITIALIZED"),
+    ("arch_mismatch", "launch returned CUDA error 209 in step"),
+    ("library_mismatch", GEMM.format("GeForce RTX 2080 Ti")),
+    ("library_mismatch", "ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkAddData"),
+    ("library_mismatch", "Loaded runtime CuDNN library: 9.1.0 but source was compiled with: 9.3.0"),
+    (
+        "driver_mismatch",
+        "cuInit: CUDA_ERROR_NO_DEVICE\nkernel version 535.5.0 does not match DSO version",
+    ),
+    (
+        "exclusive_mode",
+        "| 30W / 250W | 150MiB / 11178MiB | 0% E. Process |\ncublasSgemm failed (1)",
+    ),
+    ("exclusive_mode", "CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
+    ("forked_after_init", "CUDARuntimeError: cudaErrorInitializationError: initialization error"),
+    ("visibility", "failed call to cuInit: UNKNOWN ERROR (303)"),
+    ("duplicate_gpu", "ncclInvalidUsage\nDuplicate GPU detected : rank 3 and rank 1"),
+    ("not_gpu_setup", f"block: [4,0,0], thread: [9,0,0] Assertion `i < n` failed.\n{HANDLE}"),
+]
+
+HEALTHY = """\
+Could not load dynamic library 'libcudart.so.11.0'; dlerror: libcudart.so.11.0: cannot open shared
+object file: No such file or directory
+Could not load dynamic library 'libnvinfer.so.7'; dlerror: libnvinfer.so.7: cannot open shared
+Unable to register cuBLAS factory: Attempting to register factory for plugin cuBLAS
+Could not find cuda drivers on your machine, GPU will not be used.
+TF-TRT Warning: Could not find TensorRT
+successful NUMA node read from SysFS had negative value (-1)
+Created device /device:GPU:0 with 512 MB memory: name: RTX 3090, compute capability: 8.6
+Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.10GiB with freed_by_count=0. The
+caller indicates that this is not a failure
+NCCL WARN Failed to open libibverbs.so[.1]
+| 30W / 250W | 11000MiB / 11178MiB | 99% E. Process |
+"""
+
+
+def wrapped(log, width=23):
+    return "\n".join(
+        line[start : start + width]
+        for line in log.split("\n")
+        for start in range(0, len(line), width)
+    )
+
+
+def prefixed(log, prefix):
+    return textwrap.indent(log, prefix)
+
+
+SAVED = {
+    "crlf": lambda log: log.replace("\n", "\r\n"),
+    "bom": lambda log: log.encode("utf-8-sig"),
+    "utf-16": lambda log: log.encode("utf-16"),
+    "utf-16-le": lambda log: log.encode("utf-16-le"),
+    "utf-16-be": lambda log: log.encode("utf-16-be"),
+    "appended": lambda log: b"start\n" + log.encode("utf-16"),
+    "colour": lambda log: log.replace(" ", "\x1b[0m \x1b[1;31m"),
+    "colour-wrapped": lambda log: wrapped(log.replace(" ", "\x1b[0m \x1b[1;31m")),
+    "joined": lambda log: prefixed(log, "[rank1]: ").replace("\n", " "),
+    "wrapped": wrapped,
+    "wrapped-narrow": lambda log: wrapped(log, 7),
+    "wrapped-rank": lambda log: prefixed(wrapped(log), "[rank12]: "),
+    "wrapped-time": lambda log: prefixed(wrapped(log), "2025-03-04T10:11:12.1234567Z 3: "),
+    "wrapped-ray": lambda log: prefixed(wrapped(log), "\x1b[36m(Worker pid=77)\x1b[0m "),
+    "boxed": lambda log: prefixed(wrapped(log), "│ ").encode("utf-16"),
+    "invalid": lambda log: log.encode().replace(b" ", b"\xff \xc3"),
+    "surrogate": lambda log: "\udcff" + log,
+}
+
+
+def names(log):
+    return [cause.cause for cause in explain(log)]
+
+
+@pytest.mark.parametrize(("cause", "log"), CASES, ids=range(len(CASES)))
+def test_the_cause_comes_first(cause, log):
+    assert names(log)[0] == cause
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_to_save_a_log_gives_the_same_answer(form):
+    for log in (HEALTHY, *(log for _, log in CASES)):
+        assert explain(SAVED[form](log)) == explain(log)
+
+
+@pytest.mark.parametrize(
+    "log", ["", HEALTHY, "KeyError: 'loss'", bytes(range(256)) * 50], ids=range(4)
+)
+def test_nothing_is_said_of_a_log_with_no_gpu_failure(log):
+    assert explain(log) == []
+
+
+def test_an_ambiguous_message_lists_causes_with_different_checks():
+    causes = explain(HANDLE)
+    assert {"gpu_contention", "own_out_of_memory"} <= {cause.cause for cause in causes}
+    assert len({cause.check for cause in causes}) == len(causes)
+
+
+def test_a_cap_is_fixed_by_a_larger_one():
+    first = explain(CAPPED)[0]
+    assert "9.00 GiB allowed" in first.evidence
+    assert "reached its cap" in first.fix
+
+
+def test_every_phrase_is_found_and_leads_to_its_cause():
+    values = {"n": 7, "size": "2.00 GiB", "version": "12.4", "capability": "8.6", "sm": 86}
+    values |= {"major": 12, "lib": "cublas"}
+    for rule in FAILURES:
+        for phrase in rule.phrases:
+            message = re.sub(r"\{(\w+)\}", lambda field: str(values[field[1]]), phrase)
+            assert next(iter(rule.weights)) in names(f"x {message} x"), phrase
+
+
+def test_an_exception_is_read_with_its_notes_and_chain():
+    inner, outer = RuntimeError("step failed"), ValueError("training failed")
+    inner.__notes__ = [CROWDED]
+    outer.__cause__, inner.__context__ = inner, outer
+    assert names(outer)[0] == "gpu_contention"
+
+
+def test_an_exception_that_cannot_be_printed_is_known_by_its_type():
+    class NVMLError_LibRmVersionMismatch(Exception):
+        __notes__ = 5
+
+        def __str__(self):
+            raise RuntimeError
+
+    assert names(NVMLError_LibRmVersionMismatch()) == ["driver_mismatch"]
+
+
+def test_a_path_is_refused():
+    with pytest.raises(InvalidRequestError, match="text of a log"):
+        explain(Path("train.log"))
+
+
+def test_a_message_may_straddle_two_blocks():
+    for cut in range(1, len(CROWDED), 41):
+        log = b"-" * (BLOCK - cut) + CROWDED.encode() + b"-" * 5000
+        assert explain(log) == explain(CROWDED)
+
+
+def test_one_long_line_takes_bounded_memory():
+    tracemalloc.start()
+    try:
+        causes = explain_stream([*[b" " * BLOCK] * 64, HANDLE.encode()])
+        assert tracemalloc.get_traced_memory()[1] < 16 * BLOCK
+    finally:
+        tracemalloc.stop()
+    assert causes == explain(HANDLE)
+
+
+@pytest.mark.parametrize(
+    "unit", ["9", "\n[1", "\x1b[1", "undefined symbol: ", "Tried to allocate 1 GiB "]
+)
+def test_repetition_does_not_slow_the_search(unit):
+    start = time.process_time()
+    explain("CUDA out of memory. Tried to allocate " + unit * (BLOCK // len(unit)))
+    assert time.process_time() - start < 5
+
+
+def test_the_page_names_every_cause():
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    assert CHECKS.keys() == FIXES.keys()
+    assert all(f"`{cause}`" in page for cause in CHECKS)
+
+
+#: The public logs whose cause the rules do not find.
+MISSED = {
+    "bnb-2023-h100-cublaslt",
+    "ctranslate2-2025-fork",
+    "cuml-2023-wsl-wrong-libcuda",
+    "cupy-2024-missing-runtime-headers",
+    "nccl-2025-docker-shm",
+    "numba-2026-lto-flag",
+    "torch-2026-error-802-fabric",
+    "triton-2023-old-ptxas",
+    "vllm-2024-nvml-invalid-argument",
+}
+
+
+@pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not here")
+def test_public_logs():
+    for report in map(json.loads, PUBLIC.read_text().splitlines()):
+        found = names(report["log"])
+        right = report["cause"] in found[: 1 if report["log_is_decisive"] else 3]
+        assert right != (report["id"] in MISSED), report["id"]
+        for form, save in SAVED.items():
+            assert names(save(report["log"])) == found, (report["id"], form)
+
+
+def command(*arguments, stdin=b""):
+    line = [sys.executable, "-m", "gpusession", "explain", *map(str, arguments)]
+    return subprocess.run(line, input=stdin, capture_output=True, cwd=ROOT)
+
+
+def test_the_command_prints_json_for_a_file(tmp_path):
+    (tmp_path / "log").write_text(CROWDED, encoding="utf-16")
+    done = command(tmp_path / "log", "--json")
+    assert done.returncode == 0
+    assert json.loads(done.stdout) == {"causes": [vars(cause) for cause in explain(CROWDED)]}
+
+
+def test_the_command_reports_on_standard_input_in_inert_text():
+    done = command("-", stdin=f"\x1b]0;title\x07\x1b[31m{HANDLE}".encode())
+    assert done.stdout.startswith(b"1. gpu_contention")
+    assert b"\x1b" not in done.stdout
+
+
+def test_the_command_succeeds_when_nothing_is_recognised():
+    done = command("--json", stdin=HEALTHY.encode())
+    assert (done.returncode, json.loads(done.stdout)) == (0, {"causes": []})
+
+
+@pytest.mark.parametrize("name", ["missing.log", "."])
+def test_an_unreadable_path_gets_one_line(tmp_path, name):
+    done = command(tmp_path / name)
+    assert (done.returncode, done.stdout) == (2, b"")
+    (line,) = done.stderr.splitlines()
+    assert b"Cannot read" in line
