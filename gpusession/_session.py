@@ -23,7 +23,7 @@ from ._claim.waiting import Wait
 from ._core.model import Part, Want
 from ._core.request import Request, parse_request, parse_timeout
 from ._core.sizes import WHOLE, Size, parse_mem, show
-from ._core.tables import Table
+from ._core.text import Table
 from ._figures import Gpu, Usage
 from .errors import GpuSessionError, IncompatibleError, InvalidRequestError
 

@@ -10,7 +10,7 @@ from ._core import accounting, queue
 from ._core.model import Card, Holder, Lease, Snapshot, Waiter
 from ._core.request import describe
 from ._core.sizes import show
-from ._core.tables import Table
+from ._core.text import Table
 from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
 

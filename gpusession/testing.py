@@ -1,7 +1,5 @@
 """Simulated GPUs, for testing programs that use gpusession."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Iterator

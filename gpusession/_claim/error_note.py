@@ -1,7 +1,5 @@
 """The note on a GPU error that leaves a ``with`` block."""
 
-from __future__ import annotations
-
 import re
 import sys
 

@@ -1,7 +1,5 @@
 """No waiting for what can never come."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

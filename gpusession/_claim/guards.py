@@ -1,7 +1,5 @@
 """A process never changes GPU once CUDA has started in it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .._caps import driver

@@ -1,7 +1,5 @@
 """The message of a process that is waiting."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
@@ -15,7 +13,8 @@ from .._os.native import system
 class Notice:
     """In a log it is said again when it changes. In a terminal or notebook it changes in place."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, silent: bool = False) -> None:
+        self._silent = silent
         self._said: tuple[str, str] | None = None
         self._display: Any = None
         self._live_line = False
@@ -23,7 +22,7 @@ class Notice:
     def show(self, headline: str, details: Sequence[str], brief: str) -> None:
         """*details* hold figures that move all the time, so only the other two count as news."""
         first, news = self._said is None, self._said != (headline, brief)
-        if not news:
+        if self._silent or not news:
             return
         self._said = headline, brief
         text, line = "\n  ".join([headline, *details]), f"{headline}; {brief}".rstrip("; ")

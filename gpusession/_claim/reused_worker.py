@@ -1,7 +1,5 @@
 """A worker that a scheduler keeps between tasks, as Spark does, must not block a GPU for good."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Putting a grant in force: on CUDA, or on the CPU when the GPUs are simulated or missing."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """How much GPU memory a lease's holder uses: as NVML measures it, or as its frameworks tell."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 from .._caps import console, driver

@@ -1,7 +1,5 @@
 """Getting a request granted: look, decide, and sleep in line until it is worth looking again."""
 
-from __future__ import annotations
-
 import math
 import os
 import time
@@ -211,7 +209,7 @@ class Wait:
         waited = f"within {self._timeout:g} s" if self._timeout else "right now"
         raise AcquireTimeoutError(
             f"There is no room for {self._asked} {waited}.",
-            self._reasons(verdict),
+            reasons.explain(verdict.rooms, verdict.fits, self._me.want),
             "Ask for less, or give a longer timeout.",
         )
 
@@ -223,7 +221,7 @@ class Wait:
         place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
         self._notice.show(
             f"waiting for {self._asked}, number {place} in line",
-            [str(reason) for reason in self._reasons(verdict)],
+            [str(reason) for reason in reasons.explain(verdict.rooms, verdict.fits, self._me.want)],
             brief=reasons.held_by(verdict.rooms.values()),
         )
 
@@ -233,9 +231,6 @@ class Wait:
         if stuck:
             where = self._ledger.location.path
             self._notice.show(f"waiting for {stuck}, which keeps the lock of {where}", [], "")
-
-    def _reasons(self, verdict: Verdict) -> list[Reason]:
-        return reasons.explain(verdict.rooms, verdict.fits, self._me.want)
 
     def _overdue(self, by: float = 0) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline + by

@@ -1,7 +1,5 @@
 """The ``gpusession`` command. Each subcommand is a module with `configure` and `execute`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os
@@ -53,4 +51,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         from .._os.native import system
 
-        return system.exit_interrupted()
+        return system.exit_as(system.INTERRUPTED)

@@ -1,7 +1,5 @@
 """``gpusession doctor``."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

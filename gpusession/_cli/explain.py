@@ -1,7 +1,5 @@
 """``gpusession explain``."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

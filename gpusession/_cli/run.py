@@ -1,12 +1,9 @@
 """``gpusession run``: a lease for a command that knows nothing of gpusession."""
 
-from __future__ import annotations
-
 import argparse
 import warnings
 
 from .._caps import console
-from .._caps.frameworks import ADAPTERS
 from .._core.request import parse_request
 from .._jobs import command, command_checks
 from .._os.native import system
@@ -35,7 +32,6 @@ def execute(options: argparse.Namespace) -> int:
     warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
     request = parse_request(
         options.mem,
-        frameworks=ADAPTERS,
         count=options.count,
         devices=options.devices,
         timeout=options.timeout,

@@ -1,7 +1,5 @@
 """``gpusession spark-discover``: this machine's GPUs, in the form that Spark asks for."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import shlex

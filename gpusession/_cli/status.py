@@ -1,7 +1,5 @@
 """``gpusession status``."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

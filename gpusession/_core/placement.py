@@ -1,7 +1,5 @@
 """Whether a request fits a room, and which of the rooms that fit are best."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations

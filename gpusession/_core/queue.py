@@ -5,8 +5,6 @@ later waiters of the same user go to the back. Users so take turns, and since a 
 only by its user's earlier ones, it is sent back only so often.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, product

@@ -1,7 +1,5 @@
 """Why a GPU was passed over, in words. Errors and the waiting message both print these."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from .accounting import STRAY, Room, Tenant

@@ -1,7 +1,5 @@
 """The arguments of ``acquire``, checked before anything is touched."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -46,7 +44,7 @@ def describe(size: Size, count: int) -> str:
 def parse_request(
     mem: object = None,
     *,
-    frameworks: Collection[str],
+    frameworks: Collection[str] = (),
     count: object = 1,
     growth: object = True,
     timeout: object = None,

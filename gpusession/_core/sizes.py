@@ -1,7 +1,5 @@
 """Amounts of GPU memory: how they are written, and how a budget becomes a cap."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re

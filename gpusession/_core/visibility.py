@@ -1,7 +1,5 @@
 """``CUDA_VISIBLE_DEVICES``, read as the driver reads it and written so that it cannot mislead."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

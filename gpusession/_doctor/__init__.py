@@ -1,7 +1,5 @@
 """``gpusession doctor``: the machine, an environment, and a real matrix product in it."""
 
-from __future__ import annotations
-
 from . import packages, server, trial
 from .report import Report
 

@@ -1,7 +1,5 @@
 """The CUDA libraries that a framework really loaded, against those that it expects."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

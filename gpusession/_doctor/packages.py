@@ -1,7 +1,5 @@
 """An environment's frameworks against each card, and packages that clash."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable

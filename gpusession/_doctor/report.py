@@ -1,7 +1,5 @@
 """What the doctor has found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

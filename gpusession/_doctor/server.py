@@ -1,7 +1,5 @@
 """The driver, the device list, the cards and the ledger."""
 
-from __future__ import annotations
-
 import glob
 import os
 import platform

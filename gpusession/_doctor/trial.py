@@ -1,14 +1,8 @@
 """A real matrix product, under a small lease and in a process of its own."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
-from typing_extensions import override
-
 from .._boot import _gpusession_builds as builds
-from .._caps.frameworks import ADAPTERS
 from .._claim.notice import Notice
 from .._core.request import parse_request
 from .._core.text import inert
@@ -22,17 +16,11 @@ from .report import Report
 _RIGHT = 256  # Every entry of the product of two such matrices of ones.
 
 
-class _Silence(Notice):
-    @override
-    def show(self, headline: str, details: Sequence[str], brief: str) -> None:
-        """What the claim would say on its way is in the report."""
-
-
 def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> None:
     title = builds.TITLES[build["name"]]
-    request = parse_request("1536MiB", frameworks=ADAPTERS, timeout=1, label="gpusession doctor")
+    request = parse_request("1536MiB", timeout=1, label="gpusession doctor")
     try:
-        with open_session(request._replace(builds=(build,)), _Silence()) as dev:
+        with open_session(request._replace(builds=(build,)), Notice(silent=True)) as dev:
             answer = Probe(python, build["name"]).answer(timeout)
     except GpuSessionError as error:
         causes = {reason.cause for reason in error.reasons}

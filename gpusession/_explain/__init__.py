@@ -4,8 +4,6 @@
 `codes`, `memory` and `versions` say what those mean, and `ranking` weighs the clues.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from ..errors import InvalidRequestError

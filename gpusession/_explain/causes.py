@@ -1,7 +1,5 @@
 """The ten causes, each with the check that confirms it and its usual fix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 CONTENTION = "gpu_contention"

@@ -1,7 +1,5 @@
 """Errors that a program reports by number alone, as the names that `messages` knows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from .phrases import Seen, quote

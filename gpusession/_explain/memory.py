@@ -1,7 +1,5 @@
 """Whose memory filled the card: free against requested against the process's own."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -5,8 +5,6 @@ captures a value. Evidence is the phrase with its values filled in, so it is the
 log was saved, and nothing else from the log reaches the terminal.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence

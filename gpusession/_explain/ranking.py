@@ -1,7 +1,5 @@
 """Weigh the clues in a log, and order the causes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 from . import codes, memory, versions

@@ -6,8 +6,6 @@ decoding: without its NUL bytes, UTF-16 of either order is ASCII too, even in a 
 PowerShell appended it to UTF-8.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The card against the CUDA version, and the libraries against each other."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,6 @@
 """Which lease each process on a GPU runs under."""
 
-from __future__ import annotations
-
+import os
 from collections.abc import Sequence
 
 from .._core.accounting import STRAY
@@ -15,7 +14,7 @@ def pids_are_ours(reading: Reading) -> bool:
         return False
     computing = [p.pid for p in reading.processes if p.kind == "compute"]
     if computing:
-        return system.any_exists(computing)
+        return any(map(_exists, computing))
     return reading.unified or reading.used - sum(p.memory or 0 for p in reading.processes) <= STRAY
 
 
@@ -29,6 +28,14 @@ def attribute(reading: Reading, leases: Sequence[Lease]) -> Reading:
     here.sort(key=lambda lease: (lease.id not in parents, not lease.idle, lease.since))
     holders = {lease.holder.pid: lease for lease in here if lease.holder and lease.holder.on_host}
     return reading._replace(processes=tuple(_assign(p, holders) for p in reading.processes))
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return pid != 0
 
 
 def _assign(process: Process, holders: dict[int, Lease]) -> Process:

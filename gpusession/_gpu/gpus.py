@@ -1,7 +1,5 @@
 """What real and simulated GPUs have in common. The defaults suit GPUs that have no driver."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from .._core.model import Card, Reading

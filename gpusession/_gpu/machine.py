@@ -1,7 +1,5 @@
 """The GPUs and the ledger together: one snapshot of the machine."""
 
-from __future__ import annotations
-
 import functools
 import os
 import time

@@ -1,7 +1,5 @@
 """NVIDIA's Multi-Process Service: finding or starting a daemon, and its hard memory limit."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import stat

@@ -4,8 +4,6 @@ Clients hold a shared lock on a file, which the kernel drops however they end. T
 script, so it imports nothing of gpusession's.
 """
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys
@@ -35,16 +33,12 @@ def answers(pipes: str) -> bool:
 
 
 def open_lock(folder: str, name: str) -> int:
-    if sys.platform == "win32":
-        raise OSError("there is no MPS on Windows")
     # Sticky, so that systemd does not age it out of /tmp.
     return os.open(os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o1600)
 
 
 def _take(fd: int) -> bool:
-    if sys.platform == "win32":
-        raise OSError("there is no MPS on Windows")
-    import fcntl
+    import fcntl  # Windows imports this module too, in order to refuse MPS.
 
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -79,5 +73,5 @@ def _serve(folder: str) -> None:
         os.close(clients)
 
 
-if sys.platform != "win32" and __name__ == "__main__" and os.fork() == 0:
+if __name__ == "__main__" and os.fork() == 0:
     _serve(sys.argv[1])

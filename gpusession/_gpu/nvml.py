@@ -1,9 +1,11 @@
 """The GPUs, through NVML. No other module imports ``pynvml``."""
 
-from __future__ import annotations
-
+import importlib
 import os
+import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -125,6 +127,12 @@ class Nvml(Gpus):
         return (version // 1000, version % 1000 // 10) if version else None
 
     def _start(self) -> None:
+        if "filelock" not in sys.modules:
+            # The driver takes 17 ms to start, without the GIL. That pays for our slowest import.
+            with suppress(RuntimeError):  # No thread can be started.
+                (early := threading.Thread(target=_start_early, name="gpusession-nvml")).start()
+                importlib.import_module("filelock")
+                early.join()
         if self._pid != os.getpid():  # A forked child has to start NVML anew.
             try:
                 pynvml.nvmlInit()
@@ -161,6 +169,14 @@ class Nvml(Gpus):
             card = gpu._replace(uuid=uuid, name=name, parent=gpu.uuid)
             slices.setdefault(uuid if instance is None else instance, card)
         return list(slices.values()) or [gpu._replace(fault="it is in MIG mode and has no slices")]
+
+
+def _start_early() -> None:
+    """Any error comes again, in the thread that can report it."""
+    with suppress(Exception):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            pynvml.nvmlDeviceGetHandleByIndex(index)
 
 
 def _unavailable(error: Any) -> Unavailable:

@@ -1,7 +1,5 @@
 """The GPUs that ``GPUSESSION_SIMULATE`` describes. They have room, but run nothing."""
 
-from __future__ import annotations
-
 import re
 
 from .._core.model import Card, Reading

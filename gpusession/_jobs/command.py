@@ -1,7 +1,5 @@
 """A command under a lease: claim, start, watch, and say what it used."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os

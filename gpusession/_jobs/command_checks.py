@@ -1,7 +1,5 @@
 """What can be told about a command from its words, before it has a GPU."""
 
-from __future__ import annotations
-
 import os
 import re
 from contextlib import suppress

@@ -4,8 +4,6 @@ The launcher sends `Start`. The worker answers with any number of `Waiting`, and
 or `Refused`. The launcher sends a `Call`, and the worker answers with `Returned` or `Raised`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Asking another Python about its environment, or having it try a framework."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile

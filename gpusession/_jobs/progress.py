@@ -1,7 +1,5 @@
 """An executor's progress: a bar in a terminal, and a line elsewhere."""
 
-from __future__ import annotations
-
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress as Bar, TimeElapsedColumn
 

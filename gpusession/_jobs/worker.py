@@ -1,7 +1,5 @@
 """A fresh process that gets a lease, runs one call, and ends. This is the launcher's side."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import socket

@@ -30,13 +30,11 @@ def take(location: Location, id: str, uuids: Iterable[str]) -> Descriptor | None
     if sys.platform != "linux":
         return None
     parent = None
-    try:
+    with suppress(OSError):
         parent = Descriptor(lambda: os.open(os.path.dirname(location.path), os.O_RDONLY))
         for uuid in uuids:
             byte = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _base(location, uuid) + _slot(id), 1, 0)
             fcntl.fcntl(parent.fd, fcntl.F_OFD_SETLK, byte)
-    except OSError:
-        pass
     return parent
 
 
@@ -63,8 +61,6 @@ def unexplained(location: Location, ids: Mapping[str, Iterable[str]]) -> list[st
 
 
 def _has_stranger(fd: int, base: int, ids: Iterable[str]) -> bool:
-    if sys.platform != "linux":
-        return False
     start = 0
     for end in [*sorted(map(_slot, ids)), _SPAN]:
         if end > start:

@@ -1,7 +1,5 @@
 """This process's own entry in the ledger: a locked FIFO, with a record beside it."""
 
-from __future__ import annotations
-
 import threading
 from contextlib import suppress
 from typing import Generic, TypeVar

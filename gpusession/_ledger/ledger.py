@@ -1,7 +1,5 @@
 """The folder that all users share, and the one lock under which decisions are made."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,7 +1,5 @@
 """Where the ledger is."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

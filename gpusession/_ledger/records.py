@@ -3,8 +3,6 @@
 Anyone on the machine can write these, so nothing read here is trusted to have its type or range.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import zlib

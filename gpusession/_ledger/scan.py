@@ -1,7 +1,5 @@
 """Reading the ledger: which entries are alive, and what they say. It takes no lock."""
 
-from __future__ import annotations
-
 import errno
 import functools
 import os

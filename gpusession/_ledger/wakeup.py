@@ -1,7 +1,5 @@
 """Sleeping until another process wakes this waiter, or an entry that it watches ends."""
 
-from __future__ import annotations
-
 import os
 import select
 import stat

@@ -3,8 +3,6 @@
 There is one file for each of them, and every `Scheduler` in this folder is found and used.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Sequence

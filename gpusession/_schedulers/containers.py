@@ -1,7 +1,5 @@
 """The device list that Kubernetes and Docker give a container."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

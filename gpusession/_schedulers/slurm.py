@@ -1,7 +1,5 @@
 """A Slurm job's GPUs, and each task's part of them."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

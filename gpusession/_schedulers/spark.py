@@ -1,7 +1,5 @@
 """The GPU addresses of the Spark task that this process is running."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The ranks of a distributed job, as torchrun and launchers like it start them."""
 
-from __future__ import annotations
-
 import os
 
 from ..errors import InvalidRequestError

@@ -3,8 +3,6 @@
 Spark reuses its Python workers, and a process that has used one GPU cannot move to another.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import io

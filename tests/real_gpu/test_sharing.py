@@ -89,7 +89,7 @@ def test_two_frameworks_split_a_budget_or_are_told_to(lab):
     assert split.result() == (5376 * MiB, 1792 * MiB)
     assert processes()[split.pid] <= 8 * GiB
     assert unsplit.result() == (3 * GiB, 3 * GiB)
-    eventually(lambda: "PyTorch and CuPy both hold GPU memory" in unsplit.said)
+    eventually(lambda: "CuPy and PyTorch both hold GPU memory" in unsplit.said)
     assert "gpusession:" not in split.said
 
 

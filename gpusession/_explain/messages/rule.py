@@ -1,7 +1,5 @@
 """Messages that mean the same, and the causes that they point to."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

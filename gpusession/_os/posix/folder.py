@@ -1,7 +1,5 @@
 """The shared folder on Linux and macOS, reached through a descriptor."""
 
-from __future__ import annotations
-
 import os
 import stat
 import sys

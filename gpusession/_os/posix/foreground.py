@@ -1,7 +1,5 @@
 """Starting a command so that it cannot tell that we stand between it and the shell."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

@@ -1,22 +1,22 @@
 """Locks, stamps and times of an open file."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sys
-
-from filelock import lock_descriptor, unlock_descriptor
 
 assert sys.platform != "win32"
 
 
 def try_lock(fd: int) -> bool:
-    return lock_descriptor(fd, blocking=False)
+    import filelock  # The first claim imports it while it waits for the driver to start.
+
+    return filelock.lock_descriptor(fd, blocking=False)
 
 
 def unlock(fd: int) -> None:
-    unlock_descriptor(fd)
+    import filelock
+
+    filelock.unlock_descriptor(fd)
 
 
 def try_shared_lock(fd: int) -> bool:

@@ -1,8 +1,7 @@
 """Users, processes and shared places."""
 
-from __future__ import annotations
-
 import os
+import signal
 import sys
 from contextlib import suppress
 
@@ -13,6 +12,8 @@ PREPARED_LEDGER = "/run/gpusession"
 DEFAULT_LEDGER = "/tmp/gpusession"  # Not TMPDIR, which differs by user and by job.
 HOW_TO_SHARE = "Give it mode 0777 and its file `lock` 0666, in a folder that all can enter"
 TERMINALS_KNOW_ESCAPES = True
+#: The exit code of a process that Ctrl-C has ended.
+INTERRUPTED = -signal.SIGINT
 
 _HOST_NAMESPACE = 0xEFFFFFFC  # The kernel gives the first PID namespace this fixed inode.
 
@@ -40,14 +41,7 @@ def on_host() -> bool:
         return sys.platform != "linux"
 
 
-def any_exists(pids: list[int]) -> bool:
-    """Whether one of the processes that NVML lists is to be found here."""
-    return any(map(_exists, pids))
-
-
 def kill_group(leader: int) -> None:
-    import signal
-
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
 
@@ -60,19 +54,12 @@ def exit_as(code: int) -> int:
     if code >= 0:
         return code
     import resource
-    import signal
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if -code != signal.SIGKILL:
         signal.signal(-code, signal.SIG_DFL)
     os.kill(os.getpid(), -code)
     return 128 - code
-
-
-def exit_interrupted() -> int:
-    import signal
-
-    return exit_as(-signal.SIGINT)
 
 
 def program(word: str) -> str:
@@ -87,13 +74,3 @@ def _name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except (KeyError, OverflowError):  # Containers often run as a number that has no name.
         return f"uid {uid}"
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
-    except (ProcessLookupError, OverflowError):
-        return False
-    except OSError:
-        return True
-    return pid != 0

@@ -1,7 +1,5 @@
 """The Win32 calls that the standard library lacks. Each raises OSError when it fails."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from ctypes import c_int, c_size_t, c_uint64, c_void_p

@@ -1,7 +1,5 @@
 """The shared folder on Windows, where an open file stands in the way of others."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import functools

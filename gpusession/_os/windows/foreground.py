@@ -1,7 +1,5 @@
 """A command that cannot outlive us, since Windows lets no child inherit the lock of our lease."""
 
-from __future__ import annotations
-
 import ctypes
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """Locks, stamps and times of an open file."""
 
-from __future__ import annotations
-
 import ctypes
 import msvcrt
 import os

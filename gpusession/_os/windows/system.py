@@ -1,7 +1,5 @@
 """Users, processes and shared places."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys
@@ -17,7 +15,8 @@ HOW_TO_SHARE = "Let everyone modify it and its files: icacls FOLDER /grant *S-1-
 #: The classic console prints them as text.
 TERMINALS_KNOW_ESCAPES = False
 
-_CONTROL_C_EXIT = 0xC000013A
+#: The exit code of a process that Ctrl-C has ended.
+INTERRUPTED = 0xC000013A
 _LONGEST_NAME = 256
 
 
@@ -42,13 +41,6 @@ def on_host() -> bool:
     return False
 
 
-def any_exists(pids: list[int]) -> bool:
-    """Whether one of the processes that NVML lists is to be found here."""
-    import psutil
-
-    return any(map(psutil.pid_exists, pids))
-
-
 def kill_group(leader: int) -> None:
     """Windows has no process groups."""
 
@@ -56,10 +48,6 @@ def kill_group(leader: int) -> None:
 def exit_as(code: int) -> int:
     """The status to exit with after a child's *code*. `sys.exit` takes only a signed one."""
     return ctypes.c_int32(code).value
-
-
-def exit_interrupted() -> int:
-    return exit_as(_CONTROL_C_EXIT)
 
 
 def program(word: str) -> str:
