@@ -52,6 +52,7 @@ def lint(session):
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("mypy", "--platform", "win32")
     session.run("lint-imports")
 
 

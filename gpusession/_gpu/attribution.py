@@ -1,6 +1,7 @@
 """Which lease each process on a GPU runs under."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from .._core.accounting import STRAY
@@ -31,6 +32,8 @@ def attribute(reading: Reading, leases: Sequence[Lease]) -> Reading:
 
 
 def _exists(pid: int) -> bool:
+    if sys.platform == "win32":
+        return False
     try:
         os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
     except (OSError, OverflowError) as error:

@@ -33,11 +33,15 @@ def answers(pipes: str) -> bool:
 
 
 def open_lock(folder: str, name: str) -> int:
+    if sys.platform == "win32":
+        raise OSError("there is no MPS on Windows")
     # Sticky, so that systemd does not age it out of /tmp.
     return os.open(os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o1600)
 
 
 def _take(fd: int) -> bool:
+    if sys.platform == "win32":
+        raise OSError("there is no MPS on Windows")
     import fcntl  # Windows imports this module too, in order to refuse MPS.
 
     try:
@@ -73,5 +77,5 @@ def _serve(folder: str) -> None:
         os.close(clients)
 
 
-if __name__ == "__main__" and os.fork() == 0:
+if sys.platform != "win32" and __name__ == "__main__" and os.fork() == 0:
     _serve(sys.argv[1])

@@ -61,6 +61,8 @@ def unexplained(location: Location, ids: Mapping[str, Iterable[str]]) -> list[st
 
 
 def _has_stranger(fd: int, base: int, ids: Iterable[str]) -> bool:
+    if sys.platform != "linux":
+        return False
     start = 0
     for end in [*sorted(map(_slot, ids)), _SPAN]:
         if end > start:

@@ -156,7 +156,8 @@ def test_a_script_that_ends_waits_for_its_tasks_but_not_after_ctrl_c(build):
     done = lab.run("-c", script.format("print, 'ran'"))
     assert (done.stdout, "1/1" in done.stderr) == ("ran\n", True)
     done = lab.run("-c", script.format("time.sleep, 600") + "raise KeyboardInterrupt")
-    assert (done.returncode, lab.leases()) == (-signal.SIGINT, [])
+    assert done.returncode in (-signal.SIGINT, 1)  # Python gives 1 if any `exec` came after it.
+    assert ("KeyboardInterrupt" in done.stderr, lab.leases()) == (True, [])
 
 
 def test_workers_are_not_confined_by_the_callers_pin(build):
