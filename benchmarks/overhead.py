@@ -93,6 +93,22 @@ def warm_claims(lab):
     report("stand-in: at 200 leases against 20", f"{times[200] / times[20]:.1f}x")
 
 
+def large_argument(lab):
+    """A thousand tasks that all wait, each with the same array and a number of its own."""
+    holder, job = lab.holder("count=8"), lab.process()
+    added, seconds = job("""
+        import numpy, psutil
+        data, pool = numpy.random.rand(100 * 2**17), gpusession.Executor()
+        before, start = psutil.Process().memory_info().rss, time.perf_counter()
+        futures = [pool.submit(print, seed, data) for seed in range(1000)]
+        psutil.Process().memory_info().rss - before, time.perf_counter() - start
+    """)
+    cost = f"{added / 2**20:.0f} MiB in all, {seconds:.1f} ms each"
+    report("stand-in: 1,000 submits of one 100 MiB array", cost)
+    job.kill()
+    holder.kill()
+
+
 def real_driver(lab):
     before = lab.status()["gpus"][0]["used"]
     holder = lab.holder("0.1")
@@ -107,6 +123,7 @@ if __name__ == "__main__":
         start_up(lab, "stand-in")
         watcher(lab, "stand-in")
         build_check(lab)
+        large_argument(lab)
         warm_claims(lab)
     with lab_with(None) as lab:
         if lab.command("status").returncode == 0:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ._core import accounting, queue
+from ._core.durations import show_duration
 from ._core.model import Card, Holder, Lease, Snapshot, Waiter
 from ._core.request import describe
 from ._core.sizes import show
@@ -29,6 +30,12 @@ class LeaseStatus:
     parts: tuple[LeaseStatus, ...] = ()
     #: Whether it uses more than its budget.
     over: bool | None = None
+    #: For how long it has run nothing on the GPU. None unless it is known to be idle.
+    idle_seconds: float | None = None
+    #: The PIDs of the waiters that it keeps out while it is idle.
+    blocks: tuple[int, ...] = ()
+    #: The indices of the GPUs outside the lease that its processes have strayed to.
+    strayed: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Status:
     queue: tuple[WaiterStatus, ...]
     simulated: bool
     ledger: str
+    #: A process that is stopped or hung inside the ledger's lock, and so holds up every grant.
+    locked_by: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain dictionaries and lists."""
@@ -100,37 +109,48 @@ class Status:
                 e.user,
                 e.label,
                 e.pid,
-                duration(e.age),
+                show_duration(e.age),
                 amount(e.used) + " (over)" * bool(e.over),
                 amount(e.memory),
+                remarks(e),
             )
             for g in self.gpus
             for e in g.leases
         ]
-        waiters = [(w.user, w.label, w.pid, duration(w.age), w.request) for w in self.queue]
+        waiters = [(w.user, w.label, w.pid, show_duration(w.age), w.request) for w in self.queue]
         tables = [
             Table("GPUs", ("GPU", "name", "used", "reserved", "free"), gpus),
-            Table("Leases", ("GPU", "user", "label", "pid", "age", "used", "budget"), leases),
+            Table("Leases", ("GPU", "user", "label", "pid", "age", "used", "budget", ""), leases),
             Table("Queue", ("user", "label", "pid", "age", "request"), waiters),
         ]
-        return [table for table in tables if table.rows]
+        notices = [Table(text, (), ()) for text in warnings(self)]
+        return [table for table in tables if table.rows] + notices
+
+
+def remarks(lease: LeaseStatus) -> str:
+    found = []
+    if lease.idle_seconds is not None:
+        found.append(f"idle for {show_duration(lease.idle_seconds)}")
+    if lease.blocks:
+        more = f" and {len(lease.blocks) - 3} more" if len(lease.blocks) > 3 else ""
+        found.append(f"blocks pid {', '.join(map(str, lease.blocks[:3]))}{more}")
+    if lease.strayed:
+        found.append(f"has strayed to GPU {','.join(map(str, lease.strayed))}")
+    return "; ".join(found)
+
+
+def warnings(machine: Status) -> list[str]:
+    found = [] if machine.gpus else ["The NVIDIA driver finds no GPU. Check `nvidia-smi`."]
+    if machine.locked_by:
+        found.append(
+            f"Nothing can be granted, since {machine.locked_by} keeps the ledger's lock. It is "
+            "stopped or hung: resume or end it."
+        )
+    return found
 
 
 def amount(nbytes: int | None) -> str:
     return "?" if nbytes is None else show(nbytes)
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "?"
-    for unit, size, smaller, small in (
-        ("d", 86400, "h", 3600),
-        ("h", 3600, "m", 60),
-        ("m", 60, "s", 1),
-    ):
-        if seconds >= size:
-            return f"{seconds // size:.0f}{unit}{seconds % size // small:02.0f}{smaller}"
-    return f"{seconds // 1:.0f}s"
 
 
 def status() -> Status:
@@ -146,6 +166,7 @@ def status() -> Status:
         tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
         machine.simulated,
         machine.ledger.location.path,
+        machine.ledger.stuck_holder(),
     )
 
 
@@ -153,7 +174,7 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
     if room is None:
         return GpuStatus(card.index, card.uuid, card.name, fault=card.fault or "it does not answer")
     reading = room.reading
-    claims = sorted((t for t in room.tenants if not t.lease.idle), key=lambda t: t.lease.since)
+    claims = sorted((t for t in room.tenants if not t.lease.released), key=lambda t: t.lease.since)
     outsiders = [Outsider(p.pid, p.memory, p.kind) for p in reading.processes if not p.lease]
     if not reading.itemised or any(t.used is None for t in room.tenants):
         # Their PIDs cannot be told from those of the leases.
@@ -161,7 +182,7 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
     outsiders += [
         Outsider(t.lease.holder.pid, t.used, "released")
         for t in room.tenants
-        if t.lease.idle and t.lease.holder
+        if t.lease.released and t.lease.holder
     ]
     closed = (
         reading.mode == "prohibited"
@@ -193,10 +214,24 @@ def _lease(
     parts: tuple[LeaseStatus, ...] = ()
     if any(other.parent == lease.id for other in snapshot.leases):
         inner = accounting.rooms(snapshot, lease.id)[uuid].tenants
-        parts = tuple(_lease(t.lease, t.used, room, snapshot) for t in inner if not t.lease.idle)
+        parts = tuple(
+            _lease(t.lease, t.used, room, snapshot) for t in inner if not t.lease.released
+        )
     age, budget = max(0.0, time.time() - lease.since), lease.parts[uuid].budget
     over = None if used is None else used > budget
-    return LeaseStatus(holder.pid, holder.user, holder.label, budget, used, age, parts, over)
+    strayed = tuple(
+        reading.card.index
+        for reading in snapshot.readings
+        if any(process.strayed_from == lease.id for process in reading.processes)
+    )
+    found = LeaseStatus(
+        holder.pid, holder.user, holder.label, budget, used, age, parts, over, strayed=strayed
+    )
+    if lease.idle_since is None:
+        return found
+    kept_out = queue.kept_out_by(lease.id, snapshot.waiters, {uuid: room})
+    blocks = tuple(waiter.holder.pid for waiter in kept_out)
+    return replace(found, idle_seconds=snapshot.now - lease.idle_since, blocks=blocks)
 
 
 def _waiter(waiter: Waiter) -> WaiterStatus:

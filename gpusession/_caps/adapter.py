@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import console
 from .environment import Environment
+from .import_hook import real_module
 
 
 class Cap(NamedTuple):
@@ -61,6 +61,8 @@ class Adapter:
     trigger: str
     #: Whether it can take its budget at once on one GPU and not on the others.
     preallocates_by_gpu = False
+    #: If only our hooks can cap it, a part of the name of a library that shows that it is loaded.
+    library = ""
 
     def __init__(self, ask: Callable[[Adapter], Cap | None], environment: Environment) -> None:
         self._ask = ask
@@ -71,7 +73,7 @@ class Adapter:
 
     @property
     def module(self) -> Any:
-        return sys.modules.get(self.trigger)
+        return real_module(self.trigger)
 
     def cap(self) -> Cap | None:
         """The cap of this moment. Hooks ask when they fire, since a session can be resized."""
@@ -133,8 +135,8 @@ class Adapter:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        setattr(owner, attribute, patched)
         self._patches.append((owner, attribute, original, patched))
+        setattr(owner, attribute, patched)
         return True
 
     def warn(self, text: str) -> None:

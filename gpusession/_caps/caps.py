@@ -21,7 +21,7 @@ from .import_hook import ImportHook
 #: Children find the plan here.
 PLAN_VARIABLE = "GPUSESSION_CAP"
 OVERRIDE = f"To try it all the same, set {builds.CHECK_VARIABLE}=off."
-_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
@@ -66,12 +66,12 @@ class Caps:
     def publish(self, plan: Plan) -> None:
         """Pin, and put in the environment all that a child needs to be capped as we are."""
         path = self.environment.original("PYTHONPATH") or ""
-        rest = [part for part in path.split(os.pathsep) if part != _BOOT_FOLDER] if path else []
+        rest = [part for part in path.split(os.pathsep) if part != BOOT_FOLDER] if path else []
         settings = {
             **plan.pin,
             # If each child took the budget at once, two would be one too many.
             PLAN_VARIABLE: json.dumps(plan._replace(preallocate=False)._asdict()),
-            "PYTHONPATH": os.pathsep.join([_BOOT_FOLDER, *rest]),
+            "PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *rest]),
         }
         for adapter in self.adapters.values():
             settings.update(adapter.settings(_share(plan, adapter, list(range(len(plan.uuids))))))
@@ -84,9 +84,8 @@ class Caps:
             self.hook.remove()
             self._told.clear()
             for adapter in self.adapters.values():
-                if adapter.attached:
-                    adapter.attached = False
-                    adapter.detach()
+                adapter.attached = False
+                adapter.detach()
             return
         self.hook.install()
         for adapter in self.imported():
@@ -153,10 +152,11 @@ class Caps:
                 self._tell(problem, f"{problem}. {fix}")
 
     def _attach(self, adapter: Adapter) -> None:
-        if self.plan is None:
+        if self.plan is None or adapter.module is None:
             return
         try:
             if not adapter.attached:
+                adapter.detach()  # Ctrl-C may have left an earlier attempt half done.
                 adapter.attach()
                 adapter.attached = True
             cap = self._cap(adapter)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 class Environment:
     def __init__(self) -> None:
-        #: For each variable that we have set: the value before that, and ours.
-        self.changes: dict[str, tuple[str | None, str | None]] = {}
+        #: For each variable that we have set: the value before that, and then ours.
+        self.changes: dict[str, tuple[str | None, ...]] = {}
         #: Every variable that we have ever set.
         self.touched: set[str] = set()
 
@@ -18,21 +18,24 @@ class Environment:
         for name, value in settings.items():
             if sys.platform == "win32" and (name, value) == ("CUDA_VISIBLE_DEVICES", ""):
                 value = "-1"  # Windows takes an empty value to mean unset, which shows every GPU.
-            self.changes[name] = (self.original(name), value)
+            before = self.original(name)
+            # Until it is set, both values are ours, in case Ctrl-C comes in between.
+            self.changes[name] = (before, value, os.environ.get(name))
             self.put(name, value)
+            self.changes[name] = (before, value)
 
     def original(self, name: str) -> str | None:
         """The user's own value: from before our change, or what they have set since."""
         now = os.environ.get(name)
-        before, ours = self.changes.get(name, (now, now))
-        return before if now == ours else now
+        before, *ours = self.changes.get(name, (now, now))
+        return before if now in ours else now
 
     def restore(self, *names: str) -> None:
         for name in names:
             self.put(name, self.original(name))
             self.changes.pop(name, None)
 
-    def revert(self, earlier: Mapping[str, tuple[str | None, str | None]]) -> None:
+    def revert(self, earlier: Mapping[str, tuple[str | None, ...]]) -> None:
         """Go back to an earlier copy of `changes`."""
         for name in list(self.changes):
             if name not in earlier:

@@ -9,6 +9,13 @@ from types import ModuleType
 from typing import Any
 
 
+def real_module(name: str) -> Any:
+    """The imported module of this name. None if there is none, or only a test double of it."""
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    return module if isinstance(spec, ModuleSpec) and spec.has_location else None
+
+
 class ImportHook:
     def __init__(
         self,

@@ -30,18 +30,24 @@ class ForkHook:
 
     def before(self) -> None:
         self._lock.acquire()
-        if self._owner:
-            self._owner.before_fork()
         # In the child the driver claims not to have started, and yet refuses to start.
         self._cuda_started = driver.started()
+        if self._owner:
+            self._owner.before_fork()
 
     def after(self, *, in_child: bool) -> None:
+        """Python forks even if Ctrl-C has cut `before` short, so its locks may not be held."""
         try:
             self.forked_after_cuda |= in_child and self._cuda_started
             if self._owner:
                 self._owner.after_fork(in_child=in_child)
         finally:
-            self._lock.release()
+            release_if_held(self._lock)
+
+
+def release_if_held(lock: RLock) -> None:
+    if lock._is_owned():  # type: ignore[attr-defined]
+        lock.release()
 
 
 HOOK = ForkHook()

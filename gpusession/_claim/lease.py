@@ -7,33 +7,44 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from .._caps import console
 from .._caps.caps import Caps
 from .._core import accounting
-from .._core.model import Card, Holder, Lease, Part, Reading, Snapshot, Want
+from .._core.model import Card, Holder, Lease, Part, Reading, Snapshot, Waiter, Want
 from .._core.queue import Verdict
-from .._core.sizes import WHOLE, MiB
+from .._core.sizes import WHOLE, MiB, Size
+from .._core.text import LONGEST_LABEL
 from .._gpu.machine import Machine
 from .._ledger.entry import Entry
 from .._os.files import fresh_id
 from .._os.native import Folder, system
 from ..errors import GpuSessionError
+from .activity import Activity
+from .caller import program_name
 from .usage import Estimate, Meter
+from .watchdog import Watchdog
 
 
 class HeldLease:
-    """It starts with no entry. An idle one records memory that is held without a session."""
+    """It starts with no entry. A released one records memory that is held without a session."""
 
     def __init__(self, machine: Machine, caps: Caps, label: str | None) -> None:
         self.machine = machine
+        label = label or program_name()[:LONGEST_LABEL]
         self.holder = Holder(os.getpid(), system.user(), system.uid(), system.on_host(), label)
         self.entry: Entry[Lease] | None = None
         #: The lease's GPUs as they were at the latest grant.
         self.readings: list[Reading] = []
+        #: What a share is a share of, on the smallest of them.
+        self.offer = 0
+        #: While a thread waits for a grant, its place in line; and whether that wait is to end.
+        self.wait: Entry[Waiter] | None = None
+        self.cancelled = False
         self.meter = Meter(machine)
         self.estimate = Estimate(machine, caps)
         self._caps = caps
-        self._overrun_told = False
+        self.activity = Activity(machine)
+        self.watchdog = Watchdog(machine, caps)
+        self._last_grant: Lease | None = None
 
     @property
     def record(self) -> Lease:
@@ -43,6 +54,11 @@ class HeldLease:
     @property
     def cards(self) -> list[Card]:
         return [reading.card for reading in self.readings]
+
+    @property
+    def descriptors(self) -> list[int]:
+        """Whoever has these keeps the lease alive."""
+        return self.entry.descriptors if self.entry else []
 
     def accept(
         self,
@@ -62,10 +78,27 @@ class HeldLease:
             within = verdict.rooms[next(iter(parts))].within
             since = max(now, within.since + 0.001) if within else now
             lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
+            lease = lease._replace(idle_after=self.activity.idle_after, watcher=os.getpid())
             self.entry = Entry(self.machine.ledger.location, lease)
-        self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]
-        self.estimate.granted = {r: verdict.grant[r.card.uuid] for r in self.readings}
+        self.offer = min(verdict.rooms[uuid].offer for uuid in parts)
+        self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
+
+    def at_least(self, size: Size) -> Size:
+        """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
+        parts = (self._last_grant or self.record).parts
+        return self.estimate.at_least(size, {r: parts[r.card.uuid].budget for r in self.readings})
+
+    def cancel_wait(self) -> None:
+        """Called by another thread than the one that waits."""
+        self.cancelled = True
+        if wait := self.wait:
+            wait.wake()
+
+    def stop_waiting(self) -> None:
+        if self.wait:
+            self.wait.end()
+        self.wait = None
 
     def revert(self, before: Lease | None) -> None:
         """Take back a grant that cannot stand."""
@@ -82,15 +115,15 @@ class HeldLease:
             self._record_use()
         self.machine.ledger.wake_lookouts()
 
-    def leftovers(self) -> HeldLease:
-        """The idle entry that follows this lease."""
-        idle = HeldLease(self.machine, self._caps, self.holder.label)
-        idle.estimate.granted = self.estimate.granted
-        idle.estimate.may_still_hold(self.record)
-        idle.go_idle(self.record.parts, self.record.parent, self.record.granted)
-        return idle
+    def follow(self, ended: HeldLease) -> None:
+        """Become the record of what is left of a lease."""
+        self.readings, self._last_grant = ended.readings, (record := ended.record)
+        self.estimate.may_still_hold(record)
+        self.note_leftovers(record.parts, record.parent, record.granted)
 
-    def go_idle(self, parts: Mapping[str, Part], parent: str | None, granted: float = 0) -> None:
+    def note_leftovers(
+        self, parts: Mapping[str, Part], parent: str | None, granted: float = 0
+    ) -> None:
         """Note what this process holds, so that it never waits for its own context."""
         held = self.estimate.held(list(parts))
         parts = {uuid: p._replace(budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
@@ -105,12 +138,10 @@ class HeldLease:
 
     def hand_to(self, pid: int) -> None:
         """Name the process that was given our descriptors, and may outlive us, as the holder."""
-        entry, self.holder = self.entry, self.holder._replace(pid=pid)
-        assert entry is not None
-        self.machine.ledger.locked(
-            lambda folder: entry.write(folder, entry.value._replace(holder=self.holder)),
-            deadline=time.monotonic(),
-        )
+        self._write_holder(self.holder._replace(pid=pid))
+
+    def rename(self, label: str | None) -> None:
+        self._write_holder(self.holder._replace(label=label or program_name()[:LONGEST_LABEL]))
 
     def end_with_process(self) -> None:
         """That process has ended. What it left running keeps the FIFO open, which wakes nobody."""
@@ -127,12 +158,18 @@ class HeldLease:
             self.machine.ledger.wake_lookouts()
         self._record_use()
         self._caps.inspect()
-        if self.meter.overrun and not self._overrun_told:
-            self._overrun_told = True
-            console.warn(
-                f"{self.meter.overrun} Jobs beside it may run out of memory. Ask for more, or use "
-                "MPS for a limit that the driver enforces."
-            )
+        if not self.record.released:
+            if self.activity.may_be_working(self.record):
+                self.entry.heartbeat()
+            self.watchdog.look(self.record, self.meter.overrun)
+
+    def _write_holder(self, holder: Holder) -> None:
+        entry, self.holder = self.entry, holder
+        assert entry is not None
+        self.machine.ledger.locked(
+            lambda folder: entry.write(folder, entry.value._replace(holder=holder)),
+            deadline=time.monotonic(),
+        )
 
     def _record_use(self) -> None:
         """Keep the record true for readers in containers."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._caps import console
+from .._caps.import_hook import real_module
 from .._os.native import system
 
 
@@ -45,9 +46,7 @@ class Notice:
 
     @staticmethod
     def in_notebook() -> bool:
-        if "IPython.display" not in sys.modules:
-            return False
-        return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+        return "IPython.display" in sys.modules and hasattr(ipython(), "kernel")
 
     def _show_in_notebook(self, text: str) -> None:
         bundle = {"text/plain": f"gpusession: {text}"}
@@ -56,6 +55,12 @@ class Notice:
             self._display = display(bundle, raw=True, display_id=True)
         else:
             self._display.update(bundle, raw=True)
+
+
+def ipython() -> Any:
+    """The shell of IPython or Jupyter, if this process is one."""
+    module = real_module("IPython")
+    return getattr(module, "get_ipython", lambda: None)()
 
 
 def _terminal_width() -> int | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import _schedulers
 from .._caps import console, driver
 from .._caps.caps import Caps, Plan
-from .._caps.import_hook import ImportHook
+from .._caps.import_hook import ImportHook, real_module
 
 if TYPE_CHECKING:
     from .._gpu import mps
@@ -22,7 +22,7 @@ _FORKSERVER = "multiprocessing.forkserver"
 class Earlier(NamedTuple):
     """What was in force at some time."""
 
-    changes: Mapping[str, tuple[str | None, str | None]]
+    changes: Mapping[str, tuple[str | None, ...]]
     plan: Plan | None
 
 
@@ -36,12 +36,16 @@ class Pin:
         self.mps: mps.Client | None = None
         self._forkserver_hook = ImportHook({_FORKSERVER: self._tell_forkserver})
 
+    @property
+    def descriptors(self) -> list[int]:
+        """Whoever has these keeps our MPS daemon running."""
+        return [self.mps.lock.fd] if self.mps and self.mps.lock and self.mps.lock.fd >= 0 else []
+
     def snapshot(self) -> Earlier:
         return Earlier(dict(self.environment.changes), self.caps.plan)
 
     def pass_on(self, lease_id: str) -> None:
         """Children that start from now on are under this lease."""
-        self.take_over()
         self.environment.change({LEASE_VARIABLE: lease_id, **_schedulers.settings()})
         self._tell_pools(live=True)
 
@@ -54,6 +58,7 @@ class Pin:
         self.environment.revert(earlier.changes)
         if self.mps and not driver.started():
             self.mps.leave()
+        self.take_over()
         self.caps.enforce(earlier.plan or Plan.inherited())
         self._tell_pools(live=False)
 
@@ -90,7 +95,7 @@ class Pin:
             self._tell_forkserver()
         self._forkserver_hook.install() if live else self._forkserver_hook.remove()
         # joblib keeps its workers for minutes, and replaces them only when their arguments change.
-        joblib: Any = sys.modules.get("joblib.executor")
+        joblib: Any = real_module("joblib.executor")
         if getattr(joblib, "_executor_args", None):
             joblib._executor_args = {"outdated": True}
 

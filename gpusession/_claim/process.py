@@ -1,18 +1,23 @@
 """The one owner of this process's state. CUDA's state belongs to the process, so ours does too."""
 
 import enum
+import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from .. import _schedulers
+from .._gpu.machine import Machine
 from .._os import descriptors, threads
 from ..errors import AcquireTimeoutError
 from . import forks
+from .grant import Grant
 from .lease import HeldLease
-from .pin import NOTHING, Pin
+from .pin import NOTHING, Earlier, Pin
+
+T = TypeVar("T")
 
 
 class Phase(enum.Enum):
@@ -30,13 +35,20 @@ class State(NamedTuple):
     session: Any = None
     #: The session's lease. Without a session, the record of the memory that is still held.
     lease: HeldLease | None = None
+    grant: Grant | None = None
     #: The task under which it was granted, if a scheduler reuses this process for others.
     task: object = None
+    #: What a release goes back to if CUDA has not started under this session. A bound process
+    #: can have a simulated session, which must leave its real state alone.
+    beneath: "State | None" = None
+    pin_beneath: Earlier = NOTHING
 
 
 class Process:
     state: State
     _upkeep: threads.Periodic
+    #: Every lease that has not been ended yet.
+    _leases: list[HeldLease]
 
     def __init__(self) -> None:
         self.pin = Pin()
@@ -47,80 +59,159 @@ class Process:
         self._start_afresh()
         forks.HOOK.serve(self)
 
+    def exclusively(self, work: Callable[[float], T], timeout: float = math.inf) -> T:
+        """Do *work*, given what is left of *timeout*, with other threads kept out.
+
+        Ctrl-C can come at any line, also in a clean-up. So whatever happens, the rest of the
+        process is then made to agree with `state`; and twice, in case it comes during the first.
+        """
+        if _owns(self._lock):
+            return work(timeout)
+        start, failed = descriptors.mark(), True
+        try:
+            try:
+                result = work(self._take_lock(timeout))
+                failed = False
+                return result
+            finally:
+                self._tidy_up(start, failed=failed)
+        finally:
+            self._tidy_up(start, failed=True)
+
+    def unless_resizing(self, work: Callable[[float], object]) -> bool:
+        """Like `exclusively`, but it returns False at once if another thread waits to grow."""
+        while True:
+            lease = self.state.lease
+            if lease and lease.wait and not lease.cancelled:
+                return False
+            with suppress(_Busy):
+                self.exclusively(work, -1)
+                return True
+
+    def new_lease(self, machine: Machine, label: str | None) -> HeldLease:
+        """It is ended as soon as `exclusively` finds that it is no part of the state."""
+        self._leases.append(HeldLease(machine, self.pin.caps, label))
+        return self._leases[-1]
+
     def enter(self, state: State) -> None:
         """Change the state. A thread runs for as long as there is a lease to look after."""
         if state.lease is not self.state.lease:
             self._upkeep.stop()
         self.state, self._busy_at = state, time.monotonic()
-        if state.lease:
-            self._upkeep.start()
-
-    @contextmanager
-    def exclusive(self, timeout: float | None) -> Iterator[float | None]:
-        """Keep other threads out. Gives what is left of *timeout*."""
-        start, lock = time.monotonic(), self.lock
-        waited = not lock.acquire(blocking=False)
-        # Even with no time to wait, let a thread finish that is only being granted its lease.
-        patience = -1 if timeout is None else min(max(timeout, 2), threading.TIMEOUT_MAX)
-        if waited and not lock.acquire(timeout=patience):
-            raise AcquireTimeoutError("Another thread of this process is still waiting for a GPU.")
-        try:
-            yield max(0, timeout - (time.monotonic() - start)) if waited and timeout else timeout
-        finally:
-            lock.release()
+        self._upkeep.start() if state.lease else self._upkeep.stop()
 
     def release(self) -> None:
-        """End the live session. Call it with `lock` held."""
-        lease, task = self.state.lease, self.state.task
+        """End the live session. Each step can be repeated, so Ctrl-C cannot leave it half done."""
+        state = self.state
         try:
-            self.enter(State(Phase.FREE))
-            if lease and lease.machine.bound() is not None:
-                # CUDA cannot be stopped, so the pin and the caps stay.
-                self.pin.keep_without_lease()
-                self.enter(State(Phase.BOUND, lease=lease.leftovers(), task=task))
-            else:
-                self.pin.revert(NOTHING)
-        finally:
-            if lease:
-                lease.end()
+            self._leave(state)
+        except BaseException:
+            self._leave(state)
+            raise
 
     def release_if_task_ended(self) -> None:
         """A worker that outlives its task must not keep that task's lease."""
-        # Whoever has the lock may be waiting for the upkeep thread to stop.
-        if self.state.task is not None and self.lock.acquire(blocking=False):
-            try:
-                if self.state.phase is Phase.ACTIVE and self.state.task != _schedulers.task():
-                    self.release()
-            finally:
-                self.lock.release()
+        if self.state.grant and self.state.task not in (None, _schedulers.task()):
+            self.release()
 
     def before_fork(self) -> None:
-        threads.before_fork()  # First, since a thread may need the next lock in order to stop.
-        descriptors.before_fork()
+        threads.GUARD.acquire()
+        try:
+            threads.pause_all()  # First, since a thread may need the next lock in order to stop.
+        finally:
+            descriptors.LOCK.acquire()
 
     def after_fork(self, *, in_child: bool) -> None:
-        descriptors.after_fork(in_child=in_child)
-        threads.after_fork(in_child=in_child)
-        if in_child:  # It has its parent's pin and caps, but not its session.
-            self.pin.inherit()
-            self._start_afresh()
+        try:
+            if in_child:  # It has its parent's pin and caps, but not its session.
+                descriptors.drop_inherited()
+                threads.forget_inherited()
+                self.pin.inherit()
+                self._start_afresh()
+            threads.resume_all()
+        finally:
+            forks.release_if_held(descriptors.LOCK)
+            forks.release_if_held(threads.GUARD)
 
     def _start_afresh(self) -> None:
-        self.lock = threading.RLock()
+        self._lock, self._leases = threading.RLock(), []
         self.state = State(Phase.FREE)
         self._upkeep = threads.Periodic("gpusession", self._look_after_lease)
 
-    def _look_after_lease(self) -> None:
-        self.release_if_task_ended()
+    def _take_lock(self, timeout: float) -> float:
+        """A negative *timeout* is for callers that have something else to look at meanwhile."""
+        if self._lock.acquire(blocking=False):
+            return timeout
+        # Even with no time to wait, let a thread finish that is only being granted its lease.
+        start, patience = time.monotonic(), 0.02 if timeout < 0 else max(timeout, 2)
+        if not self._lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
+            if timeout < 0:
+                raise _Busy
+            raise AcquireTimeoutError("Another thread of this process is still waiting for a GPU.")
+        return max(0, timeout - (time.monotonic() - start))
+
+    def _tidy_up(self, start: int, *, failed: bool) -> None:
+        if not _owns(self._lock):
+            return
+        for lock in (descriptors.LOCK, threads.GUARD):
+            while _owns(lock):
+                lock.release()
         state = self.state
-        if state.lease:
-            state.lease.upkeep()
+        kept = [s.lease for s in (state, state.beneath) if s and s.lease]
+        for lease in list(self._leases):
+            lease.stop_waiting()
+            if lease not in kept:
+                lease.end()
+                self._leases.remove(lease)
+        if failed:
+            self.enter(state)
+            with suppress(Exception):  # The error that brought us here is the one to show.
+                if state.grant:
+                    state.grant.recover()
+            in_use = [fd for lease in kept for fd in lease.descriptors]
+            descriptors.close_since(start, [*in_use, *self.pin.descriptors])
+        self._lock.release()
+
+    def _leave(self, state: State) -> None:
+        self._upkeep.stop()
+        lease = state.lease
+        if lease and lease.machine.bound() is not None:
+            self.pin.keep_without_lease()  # CUDA cannot be stopped, so the pin and the caps stay.
+            leftovers = self.new_lease(lease.machine, lease.holder.label)
+            leftovers.follow(lease)
+            self.enter(State(Phase.BOUND, lease=leftovers, task=state.task))
+        else:
+            self.pin.revert(state.pin_beneath)
+            self.enter(state.beneath or State(Phase.FREE))
+        if lease:
+            lease.end()
+
+    def _settle(self, timeout: float) -> None:
+        """What a thread could not do itself, since it had no wish to wait or was not there."""
+        self.release_if_task_ended()
+        if grant := self.state.grant:
+            self.release() if grant.nesting.is_over else grant.give_back()
+
+    def _look_after_lease(self) -> None:
+        with suppress(_Busy):  # Whoever has the lock may be waiting for this thread to stop.
+            self.exclusively(self._settle, -1)
+        state = self.state
+        for lease in [s.lease for s in (state.beneath, state) if s and s.lease]:
+            lease.upkeep()
         if state.lease and state.phase is Phase.BOUND and state.task is not None:
             from .reused_worker import exit_if_in_the_way
 
             if _schedulers.task() is not None:
                 self._busy_at = time.monotonic()
             exit_if_in_the_way(state.lease, time.monotonic() - self._busy_at, self.delegate)
+
+
+class _Busy(Exception):
+    """Another thread has the process's lock."""
+
+
+def _owns(lock: Any) -> bool:
+    return bool(lock._is_owned())
 
 
 PROCESS = Process()

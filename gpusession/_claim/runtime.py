@@ -1,12 +1,14 @@
 """Putting a grant in force: on CUDA, or on the CPU when the GPUs are simulated or missing."""
 
 import importlib.util
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .._boot import _gpusession_builds as builds
 from .._caps import console, driver
 from .._caps.caps import OVERRIDE, Plan, read_build
+from .._caps.import_hook import real_module
 from .._core import visibility
 from .._core.model import Card
 from .._core.request import Request
@@ -60,7 +62,7 @@ class CudaRuntime(Runtime):
         known = list(request.builds)
         imported = (adapter.name for adapter in self.pin.caps.imported())
         for name in dict.fromkeys([*request.backends, *imported]):
-            spec = importlib.util.find_spec(name)
+            spec = None if _is_test_double(name) else importlib.util.find_spec(name)
             if spec and spec.origin:
                 known.append(build := read_build(name, spec.origin))
                 if name in request.backends and build["gpu"] is False:
@@ -83,6 +85,7 @@ class CudaRuntime(Runtime):
     def pin_and_cap(self, claim: Claim, lease: HeldLease | None) -> None:
         assert lease is not None
         pin, inherited = self.pin, Plan.inherited()
+        pin.take_over()
         pin.pass_on(lease.record.id)
         # Under an inherited daemon the inherited limit would hold, whatever this budget is.
         hard = claim.request.mps or bool(inherited and inherited.hard and not driver.started())
@@ -103,7 +106,8 @@ class CudaRuntime(Runtime):
     def preallocate(self, request: Request, ordinal: int) -> None:
         imported = [adapter.name for adapter in self.pin.caps.imported()]
         for name in request.backends or (imported if len(imported) == 1 else ()):
-            self.pin.caps.adapters[name].start(ordinal)
+            if not _is_test_double(name):
+                self.pin.caps.adapters[name].start(ordinal)
 
 
 def runtime_for(machine: Machine | None, pin: Pin) -> Runtime:
@@ -120,6 +124,10 @@ def budgets(claim: Claim, lease: HeldLease) -> dict[Card, int]:
     return {card: parts[card.uuid].budget for card in claim.job or lease.cards}
 
 
+def _is_test_double(name: str) -> bool:
+    return name in sys.modules and real_module(name) is None
+
+
 def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
     visible, machine = budgets(claim, lease), lease.machine
     totals = dict(zip(inherited.uuids, inherited.totals, strict=True)) if inherited else {}
@@ -130,7 +138,8 @@ def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
         limits=[budget - allowance(budget) for budget in visible.values()],
         totals=[totals.get(card.uuid, max(totals.values())) for card in visible],
         split=dict(claim.request.backends),
-        sole=claim.size.whole and (not lease.record.parent or bool(inherited and inherited.sole)),
+        sole=lease.record.size.whole
+        and (not lease.record.parent or bool(inherited and inherited.sole)),
         preallocate=not claim.request.growth,
         own=claim.job.index(claim.own) if claim.own and len(claim.job) > 1 else None,
         cards=[(card.name, card.capability) for card in lease.cards],

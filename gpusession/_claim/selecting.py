@@ -17,6 +17,7 @@ from .._gpu.nvml import Unavailable
 from ..errors import IncompatibleError, InvalidRequestError, NoGpuError, Reason
 from . import guards
 from .feasibility import never
+from .lease import HeldLease
 from .resolving import Claim
 from .runtime import Runtime, too_old_for_mps
 
@@ -82,6 +83,15 @@ def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
         selection = _usable(claim, machine, runtime)
     inside = [card for card in selection.cards if parent and card.uuid in parent.parts]
     return selection._replace(cards=inside, parent=parent.id) if parent and inside else selection
+
+
+def check_builds(request: Request, lease: HeldLease, runtime: Runtime) -> None:
+    """A framework that a later call names must suit the GPUs that the session has already."""
+    for build in runtime.known_builds(request) if request.backends else ():
+        for card in lease.cards:
+            cuda = lease.machine.gpus.driver_cuda()
+            if (verdict := builds.judge(build, card.name, card.capability, cuda)) and verdict[0]:
+                raise IncompatibleError(f"{verdict[2]}.", fix=f"{verdict[3]} {OVERRIDE}")
 
 
 def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:

@@ -38,7 +38,7 @@ class Meter:
         # That nothing was seen says little, if at times nothing could be seen.
         most = max(self.peak or 0, *(amount or 0 for amount in found.values()))
         self.peak = None if self._ever_unseen and not most else most
-        for card in () if lease.idle or self.overrun else cards:
+        for card in () if lease.released or self.overrun else cards:
             used, budget = found[card.uuid] or 0, lease.parts[card.uuid].budget
             if used > budget:
                 self.overrun = (
@@ -54,8 +54,6 @@ class Estimate:
     def __init__(self, machine: Machine, caps: Caps) -> None:
         self._machine = machine
         self._caps = caps
-        #: The budgets of the latest grant.
-        self.granted: Mapping[Reading, int] = {}
         #: The most that we can be holding from an earlier, larger budget, by UUID.
         self._ceiling: dict[str, int] = {}
 
@@ -72,14 +70,13 @@ class Estimate:
     def may_still_hold(self, lease: Lease) -> None:
         self._ceiling = {uuid: max(p.budget, p.held) for uuid, p in lease.parts.items()}
 
-    def at_least(self, size: Size) -> Size:
-        """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
+    def at_least(self, size: Size, granted: Mapping[Reading, int]) -> Size:
         running, floor = self._caps.running(), 0
-        budgets = {reading.card.uuid: budget for reading, budget in self.granted.items()}
+        budgets = {reading.card.uuid: budget for reading, budget in granted.items()}
         for uuid, ordinal in _ordinals(budgets).items():
             if fixed := sum(adapter.reach(ordinal) for adapter in running):
                 floor = max(floor, min(budget_for(fixed), budgets[uuid]))
-        asked = [size.nbytes or (size.share or 1) * reading.capacity for reading in self.granted]
+        asked = [size.nbytes or (size.share or 1) * reading.capacity for reading in granted]
         if not floor or size.whole or min(asked) >= floor:
             return size
         names = " and ".join(a.title for a in running if a.reach(0))

@@ -1,12 +1,12 @@
 """Getting a request granted: look, decide, and sleep in line until it is worth looking again."""
 
-import math
 import os
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from .._caps.import_hook import real_module
 from .._core import queue, reasons
 from .._core.accounting import SETTLE
 from .._core.model import Snapshot, Waiter, Want
@@ -16,17 +16,23 @@ from .._ledger.entry import Entry
 from .._ledger.ledger import LockLost
 from .._ledger.scan import HEARTBEAT, MOST_ENTRIES, Contents
 from .._ledger.wakeup import Wakeup
+from .._os import processes
 from .._os.files import fresh_id
 from .._os.native import Folder
-from ..errors import AcquireTimeoutError, LedgerError, Reason
+from ..errors import AcquireTimeoutError, InvalidRequestError, LedgerError, Reason
+from .caller import Caller
 from .feasibility import Feasibility
 from .lease import HeldLease
-from .notice import Notice
 
 #: Outsiders wake nobody, so a lookout reads the GPUs this often, in seconds.
 _RECHECK = 1.0
 #: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
 _SOON = 0.01
+_OWN_POOL = (
+    "Other workers of this process's own pool hold the room. A worker keeps its lease after its "
+    "task has ended, unless the task uses `with gpusession.acquire(...)`. gpusession.Executor also "
+    "frees what a task leaves on the GPU."
+)
 
 
 class _View(NamedTuple):
@@ -44,22 +50,25 @@ class Wait:
         self,
         lease: HeldLease,
         want: Want,
-        timeout: float | None,
-        notice: Notice,
+        timeout: float,
+        caller: Caller,
         passed_over: Sequence[Reason] = (),
     ) -> None:
         self._lease, self._machine, self._ledger = lease, lease.machine, lease.machine.ledger
-        self._timeout, self._notice = timeout, notice
+        self._timeout, self._caller, self._notice = timeout, caller, caller.notice
         self._feasibility = Feasibility(lease.machine, want, passed_over)
         self._start = time.monotonic()
-        self._deadline = None if timeout is None else self._start + timeout
+        self._deadline = self._start + timeout
         self._me = Waiter(fresh_id(), lease.holder, want, arrival=0, turn=0)
-        self._entry: Entry[Waiter] | None = None
         self._asked = describe(want.size, want.count) + " (simulated)" * lease.machine.simulated
         self._woken: dict[str, float] = {}
         self._pause = _SOON
         # Frameworks are asked now, since under the ledger's lock they would hold everyone up.
         self._held = lease.estimate.held(want.gpus)
+
+    @property
+    def _entry(self) -> Entry[Waiter] | None:
+        return self._lease.wait
 
     def until_granted(self) -> None:
         """Return once the lease has been given its GPUs, or its new size."""
@@ -67,6 +76,9 @@ class Wait:
         outcome, hopeful = "gave up on", True
         try:
             while True:
+                while self._caller.is_stopped():  # With no heartbeat, we count as stopped too.
+                    time.sleep(0.2)
+                self._check_cancelled()
                 view = None if hopeful else self._peek()
                 if view:
                     self._check(view.mine)
@@ -74,19 +86,18 @@ class Wait:
                     view = view or self._ledger.locked(self._decide, self._deadline, self._at_lock)
                 except LockLost:
                     self._lease.revert(before)
-                    if self._entry:
-                        self._entry.end()
-                    self._entry = None
+                    self._lease.stop_waiting()
                     continue
                 self._wake_others(view)
                 if view.mine.grant:
                     outcome = "got"
                     return
                 self._tell(view.snapshot, view.mine)
+                self._check_cancelled()
                 hopeful = self._sleep(view.snapshot, view.mine, view.files)
         finally:
             if self._entry:
-                self._entry.end()
+                self._lease.stop_waiting()
                 if outcome != "got":
                     self._ledger.wake_lookouts()  # What we held back is free again.
             waited = time.monotonic() - self._start
@@ -133,10 +144,11 @@ class Wait:
                     f"The ledger {self._ledger.location.path} is full: {len(files)} entries.",
                     fix="Start fewer jobs at once.",
                 )
-            self._entry = Entry(self._ledger.location, self._me)
+            self._lease.wait = Entry(self._ledger.location, self._me)
         elif self._entry.intact():
             self._entry.heartbeat()
             return
+        assert self._entry is not None
         self._entry.write(folder, self._me)
 
     def _leave_line(self, folder: Folder, snapshot: Snapshot) -> None:
@@ -185,6 +197,8 @@ class Wait:
         # All followers wake at the same instants, which costs far less than waking an idle CPU for
         # each of them.
         while not wakeup.wait(self._until_deadline(HEARTBEAT - time.time() % HEARTBEAT)):
+            if self._caller.is_stopped():
+                return False
             self._entry.heartbeat()
             slept = time.monotonic() - start
             if self._overdue() or wakeup.any_stopped() or slept > max(5, 2 * crowd):
@@ -219,13 +233,22 @@ class Wait:
         wanted = set(self._me.want.gpus)
         rivals = [w for w in snapshot.waiters if not w.stopped and wanted.intersection(w.want.gpus)]
         place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
-        self._notice.show(
-            f"waiting for {self._asked}, number {place} in line",
-            [str(reason) for reason in reasons.explain(verdict.rooms, verdict.fits, self._me.want)],
-            brief=reasons.held_by(verdict.rooms.values()),
-        )
+        details = list(map(str, reasons.explain(verdict.rooms, verdict.fits, self._me.want)))
+        brief = reasons.held_by(verdict.rooms.values())
+        if _held_by_own_pool(verdict):
+            details.append(_OWN_POOL)
+            brief += f". {_OWN_POOL}"
+        self._notice.show(f"waiting for {self._asked}, number {place} in line", details, brief)
+
+    def _check_cancelled(self) -> None:
+        if self._lease.cancelled:
+            raise InvalidRequestError(
+                "This session was released while it was waiting to grow.",
+                fix="Call acquire() again.",
+            )
 
     def _at_lock(self, stuck: str | None) -> None:
+        self._check_cancelled()
         if self._entry:
             self._entry.heartbeat()
         if stuck:
@@ -233,15 +256,24 @@ class Wait:
             self._notice.show(f"waiting for {stuck}, which keeps the lock of {where}", [], "")
 
     def _overdue(self, by: float = 0) -> bool:
-        return self._deadline is not None and time.monotonic() >= self._deadline + by
+        return time.monotonic() >= self._deadline + by
 
     def _until_deadline(self, seconds: float) -> float:
-        left = math.inf if self._deadline is None else self._deadline - time.monotonic()
-        return min(seconds, max(left, _SOON))
+        return min(seconds, max(self._deadline - time.monotonic(), _SOON))
 
 
 def _settling(verdict: Verdict) -> bool:
     return any(fit.cause == "settling" for fit in verdict.fits.values())
+
+
+def _held_by_own_pool(verdict: Verdict) -> bool:
+    multiprocessing = real_module("multiprocessing")
+    if not multiprocessing or multiprocessing.parent_process() is None:
+        return False
+    holders = (t.lease.holder for room in verdict.rooms.values() for t in room.tenants)
+    return any(
+        h and processes.stat(h.pid).parent == os.getppid() and h.pid != os.getpid() for h in holders
+    )
 
 
 def _latest(snapshot: Snapshot) -> int:

@@ -8,6 +8,7 @@ import sys
 import warnings
 from dataclasses import asdict
 
+from .._core.durations import parse_duration
 from .._doctor import examine
 from ..errors import GpuSessionWarning, InvalidRequestError
 
@@ -15,20 +16,21 @@ from ..errors import GpuSessionWarning, InvalidRequestError
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--python", default=sys.executable, metavar="PATH", help="the environment to examine")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="for each framework")
+    add("--timeout", default="2m", metavar="TIME", help="for each framework, such as 90s or 5m")
     add("--json", action="store_true", help="print JSON")
 
 
 def execute(options: argparse.Namespace) -> int:
-    if not 0 < options.timeout < math.inf:
+    timeout = parse_duration("--timeout", options.timeout)
+    if not 0 < timeout < math.inf:
         raise InvalidRequestError(
-            f"--timeout {options.timeout:g} is not valid.", fix="Give seconds."
+            f"--timeout {timeout:g} is not valid.", fix="Give a time such as 2m."
         )
     # What a claim would say on the way is in the report.
     warnings.simplefilter("ignore", GpuSessionWarning)
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(number, lambda n, _: sys.exit(128 + n))  # So that a trial is ended too.
-    report = examine(options.python, options.timeout)
+    report = examine(options.python, timeout)
     if options.json:
         print(json.dumps(asdict(report)))
     else:

@@ -18,10 +18,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--mem", help="a share (0.3, 30%%) or size (8G) of each GPU; default: the whole GPU")
     add("--count", type=int, default=1, metavar="N", help="how many GPUs")
     add("--devices", help="indices or UUIDs to choose from, such as 2,0")
-    add("--timeout", type=float, metavar="SECONDS", help="how long to wait; default: for ever")
+    add("--timeout", metavar="TIME", help="how long to wait, such as 90s or 2h; default: for ever")
     add("--label", help="what others see; default: the command")
     add("--mps", action="store_true", help="run under NVIDIA MPS, with a hard limit")
-    add("--strict", action="store_true", help="end the command if it exceeds its budget")
+    add(
+        "--strict",
+        action="store_true",
+        help="end the command if it exceeds its budget or leaves its GPU",
+    )
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

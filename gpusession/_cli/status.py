@@ -7,13 +7,17 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from .._status import GpuStatus, LeaseStatus, Status, amount, duration, status
+from .._core.durations import show_duration
+from .._status import GpuStatus, LeaseStatus, Status, amount, remarks, status, warnings
 
 _BAR = 30
+_INDENT = " " * 10
+_USER_WIDTH, _LABEL_WIDTH = 10, 22
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +53,7 @@ def _print(console: Console, *, as_json: bool) -> None:
 def _page(console: Console) -> Group:
     lines = list(_lines(status(), "█▒·" if console.encoding.startswith("utf") else "#=."))
     for line in lines:
-        line.no_wrap, line.overflow = True, "crop"
+        line.overflow = "fold"
         line.plain = (
             line.plain.rstrip().encode(console.encoding, "replace").decode(console.encoding)
         )
@@ -69,14 +73,18 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
             yield from _lease(lease, "")
         for outsider in gpu.outsiders:
             what = {"compute": "no lease", "released": "left after release"}.get(outsider.kind)
-            yield _row(
+            yield from _row(
                 outsider.pid, "", f"({what or outsider.kind})", "", amount(outsider.used), "dim"
             )
     if machine.queue:
         yield Text("Queue", "bold")
     for waiter in machine.queue:
         asked = "(stopped)" if waiter.stopped else waiter.request
-        yield _row(waiter.pid, waiter.user, waiter.label or "", duration(waiter.age), asked, "")
+        yield from _row(
+            waiter.pid, waiter.user, waiter.label or "", show_duration(waiter.age), asked, ""
+        )
+    for text in warnings(machine):
+        yield Text(text, "red")
 
 
 def _bar(gpu: GpuStatus, marks: str) -> Text:
@@ -97,17 +105,28 @@ def _bar(gpu: GpuStatus, marks: str) -> Text:
 def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
     label = "(entry cannot be read)" if lease.pid is None else indent + (lease.label or "")
     use = f"{amount(lease.used)} of {amount(lease.memory)}{' OVER' * bool(lease.over)}"
-    yield _row(
-        lease.pid, lease.user or "", label, duration(lease.age), use, "red" if lease.over else ""
+    yield from _row(
+        lease.pid,
+        lease.user or "",
+        label,
+        show_duration(lease.age),
+        use,
+        "red" if lease.over else "",
     )
+    if text := remarks(lease):
+        yield Text(f"{_INDENT}{text}", "red" if lease.strayed else "yellow")
     for part in lease.parts:
         yield from _lease(part, f"{indent}> ")
 
 
-def _row(pid: int | None, user: str, label: str, age: str, memory: str, style: str) -> Text:
-    row = Text(f"  {pid or '':>7} ", style)
-    for text, width in ((user, 10), (label, 22)):
-        cell = Text(text)
-        cell.truncate(width, overflow="crop", pad=True)
-        row.append(cell).append(" ")
-    return row.append(f"{age:>6}  {memory}")
+def _row(
+    pid: int | None, user: str, label: str, age: str, memory: str, style: str
+) -> Iterator[Text]:
+    """Nothing is cut, since the rows of a sweep often differ only in their last characters."""
+    below = []
+    if cell_len(user) > _USER_WIDTH or cell_len(label) > _LABEL_WIDTH:
+        below, label = [label], ""
+    cells = set_cell_size(f"{user:{_USER_WIDTH}} {label}", _USER_WIDTH + 1 + _LABEL_WIDTH)
+    yield Text(f"  {pid or '':>7} {cells} {age:>6}  {memory}", style)
+    for line in (line for text in below if text for line in chop_cells(text, 80 - len(_INDENT))):
+        yield Text(_INDENT + line, style)

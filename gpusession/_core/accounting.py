@@ -33,7 +33,7 @@ class Tenant(NamedTuple):
     #: The larger of its budget and its use.
     amount: int
     used: int | None = None
-    #: Whether it is an idle entry that looks set to stay.
+    #: Whether it looks set to stay: an idle lease, or what a session left behind long ago.
     lasting: bool = False
     #: Whether it is a waiter's grant that has not been taken up yet.
     promised: bool = False
@@ -68,14 +68,14 @@ class Room:
 
     @cached_property
     def taken_whole(self) -> bool:
-        return any(t.lease.size.whole and not t.lease.idle for t in self.tenants)
+        return any(t.lease.size.whole and not t.lease.released for t in self.tenants)
 
     @property
     def free(self) -> int:
         return self.size - self.outsiders - self.taken
 
     def keeping(self, ids: Collection[str]) -> Room:
-        """The room once every lease but these has ended."""
+        """The room once every busy lease but these has ended."""
         kept = tuple(t for t in self.tenants if t.lease.id in ids or t.lasting)
         return replace(
             self, tenants=kept, outsiders=self.proven, busy=self.proven_busy, unsettled=0
@@ -139,7 +139,7 @@ class _Books:
         """A sub-lease that has outlived its parent is an ordinary lease."""
         parent = self.leases.get(lease.parent or "")
         # Only an older lease can be a parent, so a damaged ledger cannot make a cycle.
-        return parent.id if parent and not parent.idle and parent.since < lease.since else None
+        return parent.id if parent and not parent.released and parent.since < lease.since else None
 
     def _own_use(self, lease: Lease) -> int | None:
         if self.reading.itemised and lease.holder and lease.holder.on_host:
@@ -155,7 +155,8 @@ class _Books:
         for child in map(self.tenant, self.children.get(lease.id, ())):
             amount += child.amount
             used = None if used is None or child.used is None else used + child.used
-        lasting = lease.idle and abs(self.now - lease.since) > LEAVING
+        lasting = lease.released and abs(self.now - lease.since) > LEAVING
+        lasting |= lease.idle_since is not None
         return Tenant(lease, max(part.budget, amount), used, lasting)
 
     def card_room(self, gone: Sequence[Lease]) -> Room:

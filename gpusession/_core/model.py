@@ -35,6 +35,8 @@ class Process(NamedTuple):
     kind: Literal["compute", "display", "service"] = "compute"
     #: The id of the lease that it runs under.
     lease: str | None = None
+    #: If it has none here, the id of the lease on another card that it was started under.
+    strayed_from: str | None = None
 
 
 class Reading(NamedTuple):
@@ -92,9 +94,14 @@ class Lease(NamedTuple):
     #: The lease that this one is a part of.
     parent: str | None = None
     #: No claim: only a note that a process without a session still holds memory.
-    idle: bool = False
+    released: bool = False
     #: When its holder was found dead.
     ended: float | None = None
+    #: The seconds without work after which it counts as idle, and the PID that watches for work.
+    idle_after: float | None = None
+    watcher: int | None = None
+    #: If it is idle, when it last did work on the GPU.
+    idle_since: float | None = None
 
 
 class Want(NamedTuple):

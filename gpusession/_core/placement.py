@@ -135,12 +135,12 @@ def _least(asked: int) -> int:
 
 
 def _is_idle_context(tenant: Tenant) -> bool:
-    return tenant.lease.idle and tenant.amount <= IDLE_CONTEXT
+    return tenant.lease.released and tenant.amount <= IDLE_CONTEXT
 
 
 def _shares(room: Room, tenants: Sequence[Tenant]) -> float:
     uuid = room.reading.card.uuid
-    claims = [t.lease for t in tenants if not t.lease.idle]
+    claims = [t.lease for t in tenants if not t.lease.released]
     return sum(c.size.share or c.parts[uuid].budget / max(1, room.offer) for c in claims)
 
 

@@ -23,13 +23,13 @@ class Verdict(NamedTuple):
     fits: Mapping[str, Fit]
     #: The budget on each GPU. Empty if it must wait.
     grant: Mapping[str, int] = {}
-    #: Whether it would not fit even with every lease gone.
+    #: Whether it would not fit even with every busy lease gone.
     hopeless: bool = False
 
 
 def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
     """A verdict for each waiter that is not stopped. The grants can all be made together."""
-    claims = {lease.id for lease in snapshot.leases if not lease.idle}
+    claims = {lease.id for lease in snapshot.leases if not lease.released}
     lines: dict[str | None, list[Waiter]] = {}
     for waiter in sorted(snapshot.waiters, key=_place):
         if not waiter.stopped:
@@ -44,6 +44,21 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
         }
         verdicts.update(_Round(views, line, distance).serve())
     return verdicts
+
+
+def kept_out_by(
+    lease_id: str, waiters: Iterable[Waiter], rooms: Mapping[str, Room]
+) -> list[Waiter]:
+    """The waiters that an idle lease keeps off a GPU, now or even once the busy ones have ended."""
+
+    def opens(room: Room, want: Want) -> bool:
+        busy = replace(room, tenants=tuple(t for t in room.tenants if t.lease.idle_since is None))
+        cases = (room, busy), (room.keeping(()), busy.keeping(()))
+        return any(fit(full, want).cause and not fit(freed, want).cause for full, freed in cases)
+
+    own = {uuid: r for uuid, r in rooms.items() if any(t.lease.id == lease_id for t in r.tenants)}
+    outside = (w for w in waiters if not w.stopped and not w.want.parent)
+    return [w for w in outside if any(opens(own[u], w.want) for u in w.want.gpus if u in own)]
 
 
 def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:

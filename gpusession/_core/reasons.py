@@ -60,7 +60,9 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
 def _state(tenant: Tenant) -> str:
     if tenant.promised:
         return " (earlier in line)"
-    return " left after release" if tenant.lease.idle else ""
+    if tenant.lease.idle_since is not None:
+        return " (idle)"
+    return " left after release" if tenant.lease.released else ""
 
 
 def _holders(room: Room, tenants: list[Tenant]) -> list[str]:

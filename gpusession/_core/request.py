@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
+from .durations import parse_duration
 from .sizes import Size, parse_mem
 from .text import LONGEST_LABEL
 
@@ -19,6 +20,7 @@ class Request(NamedTuple):
     size: Size | None
     count: int  # type: ignore[assignment]
     growth: bool
+    #: Seconds. None if it was not given, which usually means no limit.
     timeout: float | None
     devices: tuple[int | str, ...] | None
     #: Each named framework's part of the cap. The parts add up to 1.
@@ -67,7 +69,7 @@ def parse_request(
         size=None if mem is None else parse_mem(mem),
         count=parse_count("count", count),
         growth=_flag("growth", growth),
-        timeout=parse_timeout(timeout),
+        timeout=None if timeout is None else parse_duration("timeout", timeout),
         devices=_devices(devices),
         backends=_backends(backend, frameworks),
         label=label[:LONGEST_LABEL] if label else None,
@@ -81,17 +83,6 @@ def parse_count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise _refusal(name, value, "Give a whole number, 1 or more.")
     return int(value)
-
-
-def parse_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    seconds = _number(timeout)
-    if not seconds >= 0:
-        raise _refusal(
-            "timeout", timeout, "Give seconds as a number, 0 to try once, or None to wait."
-        )
-    return None if seconds == math.inf else seconds
 
 
 def _number(value: object) -> float:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._boot import _gpusession_builds as builds
+from .._claim.caller import Caller
 from .._claim.notice import Notice
 from .._core.request import parse_request
 from .._core.text import inert
@@ -20,7 +21,7 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
     title = builds.TITLES[build["name"]]
     request = parse_request("1536MiB", timeout=1, label="gpusession doctor")
     try:
-        with open_session(request._replace(builds=(build,)), Notice(silent=True)) as dev:
+        with open_session(request._replace(builds=(build,)), Caller(Notice(silent=True))) as dev:
             answer = Probe(python, build["name"]).answer(timeout)
     except GpuSessionError as error:
         causes = {reason.cause for reason in error.reasons}

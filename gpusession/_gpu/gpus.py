@@ -23,6 +23,10 @@ class Gpus:
         """The cards on which CUDA has started in this process, or None if it has not."""
         return None
 
+    def working(self, card: Card, since: float) -> set[int] | None:
+        """The PIDs that have run something on the card since a Unix time. None if unknown."""
+        return None
+
     def distance(self, a: str, b: str) -> int:
         return 2
 

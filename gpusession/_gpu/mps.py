@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from .._caps import driver
 from .._core.sizes import MiB
-from .._os.descriptors import Descriptor, is_held
+from .._os.descriptors import Descriptor
 from .._os.native import system
 from ..errors import IncompatibleError, ReselectionError
 from . import mps_supervisor as supervisor
@@ -70,11 +70,11 @@ class Client:
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != system.uid() or found.st_mode & 0o022:
             raise unusable(f"{folder} is not a folder that only this user can write to")
         if self.lock is None or self.lock.fd < 0:
-            self.lock = Descriptor(lambda: supervisor.open_lock(folder, supervisor.CLIENTS))
+            self.lock = Descriptor(supervisor.open_lock, folder, supervisor.CLIENTS)
         deadline, next_start = time.monotonic() + _PATIENCE, 0.0
         while time.monotonic() < deadline:
             # This fails while a supervisor is ending its daemon, and keeps any other from that.
-            if not is_held(self.lock.fd):
+            if not self.lock.is_held():
                 if not _has_supervisor(folder):
                     if time.monotonic() >= next_start:  # Of several that start, only one stays.
                         _start_supervisor(folder, uuids)
@@ -100,11 +100,8 @@ def verify(uuids: Sequence[str]) -> None:
 
 
 def _has_supervisor(folder: str) -> bool:
-    fd = supervisor.open_lock(folder, supervisor.SUPERVISOR)
-    try:
-        return is_held(fd)
-    finally:
-        os.close(fd)
+    with Descriptor(supervisor.open_lock, folder, supervisor.SUPERVISOR) as lock:
+        return lock.is_held()
 
 
 def _start_supervisor(folder: str, uuids: Sequence[str]) -> None:

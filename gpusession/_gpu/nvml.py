@@ -106,6 +106,14 @@ class Nvml(Gpus):
     def bound(self, cards: Sequence[Card]) -> list[Card] | None:
         return _schedulers.named(driver.visible(), cards) if driver.started() else None
 
+    def working(self, card: Card, since: float) -> set[int] | None:
+        try:
+            handle = self._handles[card.uuid]
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
+        except pynvml.NVMLError as error:
+            return set() if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+        return {sample.pid for sample in samples}
+
     def distance(self, a: str, b: str) -> int:
         pair = min(a, b), max(a, b)
         if pair not in self._distances:

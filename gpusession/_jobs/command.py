@@ -9,15 +9,16 @@ import time
 from contextlib import closing, suppress
 
 from .._caps import console
+from .._claim.caller import Caller
 from .._claim.lease import HeldLease
-from .._claim.notice import Notice
 from .._claim.process import PROCESS
+from .._core.durations import show_duration
 from .._core.request import Request
 from .._core.sizes import GiB, MiB, allowance, show
 from .._session import Session, open_session
 from ..errors import GpuSessionError, InvalidRequestError
 from . import command_checks
-from .child import Child
+from .child import Child, ending
 
 if sys.platform == "win32":
     from .._os.windows.foreground import Foreground
@@ -34,18 +35,17 @@ def run(request: Request, words: list[str], *, strict: bool) -> int:
         problem = "not executable" if there else "command not found"
         console.say(f"{words[0]}: {problem}.{command_checks.hint(words[0])}")
         return _CANNOT_RUN if there else _NOT_FOUND
-    if loses := command_checks.hides_our_path(words):
+    if (loses := command_checks.hides_our_path(words)) and not request.mps:
         console.say(f"`{loses}` drops PYTHONPATH, so PyTorch and TensorFlow will not be capped.")
 
-    session = open_session(request._replace(builds=command_checks.builds_of(words)), Notice())
-    lease, mps = PROCESS.state.lease, PROCESS.pin.mps
+    session = open_session(request._replace(builds=command_checks.builds_of(words)), Caller())
+    lease = PROCESS.state.lease
     assert lease is not None
-    assert lease.entry is not None
     if strict and not session.simulated and (usage := session.usage()).current is None:
         session.release()
         fix = "Use --mps, or neither." if sys.platform == "linux" else "Leave it out."
         raise InvalidRequestError(f"--strict cannot work: {usage.note}.", fix=fix)
-    keep_open = [*lease.entry.descriptors, *([mps.lock.fd] if mps and mps.lock else [])]
+    keep_open = [*lease.descriptors, *PROCESS.pin.descriptors]
     try:
         foreground = Foreground(words, keep_open)
     except OSError as error:
@@ -59,9 +59,13 @@ def run(request: Request, words: list[str], *, strict: bool) -> int:
             os.dup2(null, fd)
         with suppress(GpuSessionError):  # Our own PID serves for as long as we live.
             lease.hand_to(foreground.process.pid)
+        start = time.monotonic()
         code = _watch(Child(foreground.process), lease, strict=strict)
         lease.end_with_process()
-        console.say(_summary(session, lease, failed=code != 0))
+        how = ending(code) if code else "finished"
+        when = f"{time.strftime('at %Y-%m-%d %H:%M:%S')}, after "
+        when += show_duration(time.monotonic() - start)
+        console.say(f"the command {how} {when}; {_summary(session, lease, failed=code != 0)}")
     return code
 
 
@@ -71,8 +75,10 @@ def _watch(child: Child, lease: HeldLease, *, strict: bool) -> int:
     while (code := child.wait(min(0.02 + (time.monotonic() - start) / 50, 1))) is None:
         with suppress(GpuSessionError):
             lease.meter.read(lease.record)
-        if strict and lease.meter.overrun:
-            console.say(f"{lease.meter.overrun} Ending it, as --strict asks.")
+            if time.monotonic() < start + 10:  # After that, the upkeep's look is enough.
+                lease.watchdog.look(lease.record)
+        if strict and (breach := lease.meter.overrun or lease.watchdog.strayed):
+            console.say(f"{breach} Ending it, as --strict asks.")
             child.kill(grace=10)
             return child.wait(None) or FAILURE  # It did not finish, however politely it left.
     return code
@@ -81,6 +87,8 @@ def _watch(child: Child, lease: HeldLease, *, strict: bool) -> int:
 def _summary(session: Session, lease: HeldLease, *, failed: bool) -> str:
     usage, budget = session.usage(), session.memory or 0
     gpus = f"GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
+    if lease.watchdog.strayed_to is not None:
+        gpus += f" (it strayed to GPU {lease.watchdog.strayed_to})"
     if usage.peak is None:
         return f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
     if usage.peak == 0:

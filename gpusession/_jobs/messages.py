@@ -38,7 +38,7 @@ class Ready(Message):
 
 @dataclass
 class Call(Message):
-    #: The function, its arguments and its keyword arguments.
+    #: As `packing` writes it.
     pickled: bytes
     #: Whether the function is to get the worker's `Channel` as a first argument.
     with_channel: bool = False
@@ -67,7 +67,7 @@ class Channel(Connection):
     """One end of the exchange, on a descriptor that no forked child keeps."""
 
     def __init__(self, fd: int) -> None:
-        self.descriptor = Descriptor(lambda: fd)
+        self.descriptor = Descriptor(int, fd)
         super().__init__(fd)
 
     def tell(self, message: Message) -> None:
@@ -77,6 +77,8 @@ class Channel(Connection):
     def hear(self) -> Message:
         try:
             message: Message = self.recv()
+        except TimeoutError:  # It comes from an alarm of the user's.
+            raise
         except (EOFError, OSError):
             return Ended()
         return message

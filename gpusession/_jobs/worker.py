@@ -1,12 +1,14 @@
 """A fresh process that gets a lease, runs one call, and ends. This is the launcher's side."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.request import Request
 from .._os.descriptors import Descriptor
@@ -26,25 +28,49 @@ class RemoteTraceback(Exception):
     """Set as the cause of a task's exception, so that it prints with it."""
 
 
+class Surroundings(NamedTuple):
+    """What a worker takes over from its launcher, as it was at one moment."""
+
+    env: Mapping[str, str]
+    folder: str | None
+    path: list[str]
+    argv: list[str]
+
+    @staticmethod
+    def now(env: Mapping[str, str]) -> Surroundings:
+        try:
+            folder = os.getcwd()
+        except OSError:  # It has been deleted.
+            folder = None
+        return Surroundings(dict(env), folder, list(sys.path), list(sys.argv))
+
+
 class Worker:
-    def __init__(self, request: Request | None, env: Mapping[str, str]) -> None:
+    """It starts Python at once, and claims when it is told to `begin`."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
         ours, theirs = socket.socketpair()
         with theirs:
             self.channel = Channel(ours.detach())
             # Nothing is written to this pipe. The kernel kills the worker when it closes.
             watched, held = os.pipe()
-            self._lifeline = Descriptor(lambda: held)
+            self._lifeline = Descriptor(int, held)
             try:
                 fds, home = (theirs.fileno(), watched), Path(__file__).absolute().parents[2]
                 words = [sys.executable, "-c", _MAIN, *map(str, [home, *fds])]
-                self.child = Child.detached(words, env=env, pass_fds=fds)
+                self.child = Child.detached(
+                    words, env=surroundings.env, cwd=surroundings.folder, pass_fds=fds
+                )
             except BaseException:
                 self._close()
                 raise
             finally:
                 os.close(watched)
         self._answer: Returned | Raised | None = None
-        self.channel.tell(Start(request, sys.path, sys.argv))
+
+    def begin(self, request: Request | None) -> None:
+        self.channel.tell(Start(request, self._surroundings.path, self._surroundings.argv))
 
     def hear(self) -> Message:
         message = self.channel.hear()
@@ -67,7 +93,9 @@ class Worker:
             return pickle.loads(answer.pickled)
         try:
             error = pickle.loads(answer.pickled)
-        except Exception:
+        except BaseException:  # Unpickling runs the user's code, which may even exit.
+            error = None
+        if not isinstance(error, Exception):
             error = GpuSessionError(f"The task raised {answer.traceback.strip().splitlines()[-1]}")
         raise error from RemoteTraceback(f"in process {pid}:\n{answer.traceback}")
 

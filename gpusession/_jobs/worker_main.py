@@ -1,20 +1,21 @@
-"""What runs in a worker process."""
+"""What runs in a worker process.
+
+Packages that a task might also use are imported only once the launcher's `sys.path` is in place.
+"""
 
 import faulthandler
 import fcntl
 import os
-import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
-import cloudpickle
-from typing_extensions import override
-
+from .._claim.caller import Caller
 from .._claim.notice import Notice
 from .._claim.process import PROCESS
+from .._os import processes
 from .._session import open_session
 from ..errors import GpuSessionError
 from .messages import Call, Channel, Raised, Ready, Refused, Returned, Start, Waiting
@@ -28,10 +29,19 @@ class _RelayedNotice(Notice):
     def __init__(self, channel: Channel) -> None:
         super().__init__()
         self._channel = channel
+        self._sent = "", ""
 
-    @override
     def show(self, headline: str, details: Sequence[str], brief: str) -> None:
-        self._channel.tell(Waiting(headline, details, brief))
+        if self._sent != (headline, brief):
+            self._sent = headline, brief
+            self._channel.tell(Waiting(headline, details, brief))
+
+
+class _Launcher(Caller):
+    """Ctrl-Z stops the launcher alone, since its workers have process groups of their own."""
+
+    def is_stopped(self) -> bool:
+        return processes.stat(os.getppid()).stopped
 
 
 def main(channel_fd: int, lifeline: int) -> None:
@@ -46,22 +56,30 @@ def main(channel_fd: int, lifeline: int) -> None:
     if not isinstance(start, Start):
         return
     sys.path[:], sys.argv[:] = start.path, start.argv
+    launcher = _Launcher(_RelayedNotice(channel))
     try:
-        if start.request is not None:
-            open_session(start.request, _RelayedNotice(channel))
+        session = start.request and open_session(start.request, launcher)
+        channel.tell(Ready())
+        while not channel.poll(0.5):
+            if start.request and session and launcher.is_stopped():  # Just after the grant.
+                session.release()
+                session = open_session(start.request, launcher)
     except Exception as error:
         channel.tell(Refused(*_describe(error)))
         return
-    channel.tell(Ready())
     if isinstance(call := channel.hear(), Call):
         _answer(call, channel)
 
 
 def _answer(call: Call, channel: Channel) -> None:
+    import cloudpickle
+
+    from . import packing
+
     pid = os.getpid()
     answer: Returned | Raised
     try:
-        function, args, kwargs = pickle.loads(call.pickled)
+        function, args, kwargs = packing.unpack(call.pickled)
         first = [channel] if call.with_channel else []
         answer = Returned(cloudpickle.dumps(function(*first, *args, **kwargs)))
     except BaseException as error:
@@ -69,17 +87,21 @@ def _answer(call: Call, channel: Channel) -> None:
             raise
         answer = Raised(*_describe(error))
     if os.getpid() == pid:
-        sys.stdout and sys.stdout.flush()
+        for stream in (sys.stdout, sys.__stdout__):
+            with suppress(BaseException):  # The task may have closed it, or put anything there.
+                stream.flush()  # type: ignore[union-attr]
         channel.tell(answer)
 
 
 def _describe(error: BaseException) -> tuple[bytes, str]:
+    import cloudpickle
+
     text = "".join(traceback.format_exception(error))
     if not isinstance(error, Exception):  # SystemExit must not end the caller.
         error = GpuSessionError(f"The task raised {error!r}.")
     try:
         return cloudpickle.dumps(error), text
-    except Exception:
+    except BaseException:
         return b"", text
 
 

@@ -31,7 +31,7 @@ def take(location: Location, id: str, uuids: Iterable[str]) -> Descriptor | None
         return None
     parent = None
     with suppress(OSError):
-        parent = Descriptor(lambda: os.open(os.path.dirname(location.path), os.O_RDONLY))
+        parent = _parent_of(location)
         for uuid in uuids:
             byte = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _base(location, uuid) + _slot(id), 1, 0)
             fcntl.fcntl(parent.fd, fcntl.F_OFD_SETLK, byte)
@@ -51,13 +51,14 @@ def unexplained(location: Location, ids: Mapping[str, Iterable[str]]) -> list[st
     if sys.platform != "linux":
         return []
     try:
-        fd = os.open(os.path.dirname(location.path), os.O_RDONLY)
-        try:
-            return [uuid for uuid in ids if _has_stranger(fd, _base(location, uuid), ids[uuid])]
-        finally:
-            os.close(fd)
+        with _parent_of(location) as parent:
+            return [u for u in ids if _has_stranger(parent.fd, _base(location, u), ids[u])]
     except OSError:
         return []
+
+
+def _parent_of(location: Location) -> Descriptor:
+    return Descriptor(os.open, os.path.dirname(location.path), os.O_RDONLY)
 
 
 def _has_stranger(fd: int, base: int, ids: Iterable[str]) -> bool:

@@ -1,11 +1,11 @@
 """This process's own entry in the ledger: a locked FIFO, with a record beside it."""
 
-import threading
+import os
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 from .._core.model import Lease, Waiter
-from .._os.descriptors import Descriptor
+from .._os.descriptors import LOCK, Descriptor
 from .._os.files import Location
 from .._os.native import Folder, is_at, locks
 from . import byte_locks, records
@@ -14,7 +14,10 @@ T = TypeVar("T", Lease, Waiter)
 
 
 class Entry(Generic[T]):
-    """It lives as long as its lock, which the kernel drops however the process ends."""
+    """It lives as long as its lock, which the kernel drops however the process ends.
+
+    The upkeep thread uses it too, hence `LOCK`.
+    """
 
     def __init__(self, location: Location, value: T) -> None:
         self.location = location
@@ -24,8 +27,7 @@ class Entry(Generic[T]):
         self._data = b""
         self._fifo: Descriptor | None = None
         self._byte_locks: Descriptor | None = None
-        self.ended = False
-        self._lock = threading.RLock()  # The upkeep thread writes too.
+        self.ended = self._closed = False
 
     @property
     def descriptors(self) -> list[int]:
@@ -34,13 +36,19 @@ class Entry(Generic[T]):
 
     def write(self, folder: Folder, value: T | None = None) -> None:
         """Register, register again, or change the record. Only under the ledger's lock."""
-        with self._lock:
+        with LOCK:
             if self.ended:
                 return
             value = value or self.value
             data = records.encode(value)
-            folder.write(self._record, data, via=f"{value.id}.tmp")
-            self.value, self._data = value, data
+            try:
+                folder.write(self._record, data, via=f"{value.id}.tmp")
+                self.value, self._data = value, data
+            except BaseException:
+                # If Ctrl-C came just after the write, others already go by the new record.
+                if folder.read(self._record, len(data) + 1) == data:
+                    self.value, self._data = value, data
+                raise
             if isinstance(value, Waiter):
                 folder.stamp(self._record, value.turn)
             if not self._is_listed():
@@ -50,7 +58,7 @@ class Entry(Generic[T]):
 
     def intact(self) -> bool:
         """Whether others still find the entry as it was written."""
-        with self._lock:
+        with LOCK:
             try:
                 with Folder(self.location) as folder:
                     found = folder.read(self._record, len(self._data) + 1)
@@ -58,14 +66,21 @@ class Entry(Generic[T]):
                 return False
             return self._is_listed() and found == self._data
 
+    def wake(self) -> None:
+        """End the sleep of a waiter in another thread."""
+        with LOCK, suppress(OSError):
+            if self._fifo:
+                os.write(self._fifo.fd, b"!")
+
     def heartbeat(self) -> None:
+        """A waiter so shows that it is not stopped, and a lease that it is not idle."""
         if self._fifo:
             with suppress(OSError):
                 locks.touch(self._fifo.fd)
 
     def hide(self, folder: Folder) -> None:
         """Leave the ledger without yet waking those who watch this entry."""
-        with self._lock:
+        with LOCK:
             self.ended = True
             if self._byte_locks:
                 byte_locks.release(self._byte_locks)
@@ -73,25 +88,25 @@ class Entry(Generic[T]):
             if self._fifo:
                 self._fifo.unlock()
             folder.remove(self._record)
+            folder.remove(f"{self.value.id}.new")
 
     def end(self) -> None:
         """Leave the ledger. It needs no lock, so no stopped process can hold it up."""
-        with self._lock:
-            try:
-                if not self.ended:
-                    with suppress(OSError), Folder(self.location) as folder:
-                        self.hide(folder)
-            finally:
+        with LOCK:
+            if not self._closed:
+                with suppress(OSError), Folder(self.location) as folder:
+                    self.hide(folder)
                 self.abandon()
 
     def abandon(self) -> None:
         """End as if the process had died, so that readers allow for memory still being freed."""
-        with self._lock:
+        with LOCK:
             self.ended = True
             if self._byte_locks:
                 byte_locks.release(self._byte_locks)
             if self._fifo:
                 self._fifo.close()
+            self._closed = True
 
     def _is_listed(self) -> bool:
         return self._fifo is not None and is_at(self._fifo.fd, self.location, self._file)
@@ -100,7 +115,7 @@ class Entry(Generic[T]):
         # It gets its name only once it is locked, so no reader takes it for dead or holds it up.
         draft = f"{self.value.id}.new"
         folder.remove(draft)
-        old, self._fifo = self._fifo, Descriptor(lambda: folder.create_pipe(draft))
+        old, self._fifo = self._fifo, folder.create_pipe(draft)
         if old:
             old.close()
         if not self._fifo.try_lock():

@@ -13,6 +13,7 @@ from .._core.model import Lease
 from .._core.text import inert
 from .._os.descriptors import Descriptor
 from .._os.files import Location, fresh_id
+from .._os.job_control import DeferredStop
 from .._os.native import Folder, is_at, locks, system
 from ..errors import AcquireTimeoutError, GpuSessionError, LedgerError
 from .entry import Entry
@@ -72,10 +73,11 @@ class Ledger:
         notebook the lock would then stay taken, and freeze the machine.
         """
         opened: list[Folder | Descriptor] = []
+        stop = DeferredStop()
         with self.errors():
             try:
                 try:
-                    folder, lock = self._take_lock(opened, deadline, waiting)
+                    folder, lock = self._take_lock(opened, stop, deadline, waiting)
                     result = work(folder)
                     if not is_at(lock.fd, self.location, _LOCK):
                         raise LockLost(
@@ -83,9 +85,22 @@ class Ledger:
                         )
                     return result
                 finally:
-                    _close_all(opened)
+                    _let_go(opened, stop)
             finally:
-                _close_all(opened)  # Ctrl-C may have cut the first short.
+                _let_go(opened, stop)  # Ctrl-C may have cut the first short.
+
+    def stuck_holder(self) -> str | None:
+        """Who keeps the lock for longer than any decision takes, if someone does."""
+        with suppress(OSError), Folder(self.location) as folder:
+            stamps = set()
+            for _ in range(2):  # One that has only just taken it has not yet written its name.
+                with folder.open(_LOCK) as lock:
+                    if time.time() - os.fstat(lock.fd).st_mtime < _STUCK or not lock.is_held():
+                        return None
+                    stamps.add(locks.read_start(lock.fd, _STAMP))
+                time.sleep(0.05)
+            return _holder(stamps.pop()) if len(stamps) == 1 else None
+        return None
 
     def save(self, entry: Entry[Lease]) -> None:
         self.locked(entry.write, deadline=time.monotonic())
@@ -108,13 +123,14 @@ class Ledger:
 
     def wake(self, waiters_files: Iterable[str]) -> None:
         for file in waiters_files:
-            with suppress(OSError), Folder(self.location) as folder:
-                fd = folder.open(file, os.O_RDWR)  # With a reader of our own there is no SIGPIPE.
-                try:
-                    if stat.S_ISFIFO(os.fstat(fd).st_mode):
-                        os.write(fd, b"!")
-                finally:
-                    os.close(fd)
+            # It is opened for reading as well, so that there can be no SIGPIPE.
+            with (
+                suppress(OSError),
+                Folder(self.location) as folder,
+                folder.open(file, os.O_RDWR) as fifo,
+            ):
+                if stat.S_ISFIFO(os.fstat(fifo.fd).st_mode):
+                    os.write(fifo.fd, b"!")
 
     def wake_lookouts(self) -> None:
         """Have the line looked at, after a change that closes nothing that a lookout watches."""
@@ -141,14 +157,15 @@ class Ledger:
     def _take_lock(
         self,
         opened: list[Folder | Descriptor],
+        stop: DeferredStop,
         deadline: float | None,
         waiting: Callable[[str | None], None],
     ) -> tuple[Folder, Descriptor]:
         def attempt() -> tuple[Folder, Descriptor]:
-            _close_all(opened)
+            _let_go(opened, stop)
             opened.append(folder := Folder(self.location, create=True))
-            opened.append(lock := Descriptor(lambda: folder.open_shared(_LOCK)))
-            self._wait_for(lock, deadline, waiting)
+            opened.append(lock := folder.open_shared(_LOCK))
+            self._wait_for(lock, stop, deadline, waiting)
             return folder, lock
 
         for _ in range(20):
@@ -158,14 +175,20 @@ class Ledger:
         return attempt()
 
     def _wait_for(
-        self, lock: Descriptor, deadline: float | None, waiting: Callable[[str | None], None]
+        self,
+        lock: Descriptor,
+        stop: DeferredStop,
+        deadline: float | None,
+        waiting: Callable[[str | None], None],
     ) -> None:
         """Polls, because a blocking lock could not honour a time-out."""
         found = os.fstat(lock.fd)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(errno.EINVAL, "it is not a plain file", _LOCK)
         stamp, since, pause = b"", time.monotonic(), 0.0001
+        stop.begin()
         while not lock.try_lock():
+            stop.end()
             self._check_still_there(lock)
             now, seen = time.monotonic(), locks.read_start(lock.fd, _STAMP)
             if seen != stamp:
@@ -179,6 +202,7 @@ class Ledger:
             waiting(stuck)
             time.sleep(pause)
             pause = min(pause * 1.5, 0.05)
+            stop.begin()
         self._check_still_there(lock)
         if found.st_nlink == 1:  # A planted hard link must not make us write to another file.
             with suppress(OSError):
@@ -190,9 +214,10 @@ class Ledger:
             raise FileNotFoundError(errno.ENOENT, "it keeps being deleted")
 
 
-def _close_all(opened: list[Folder | Descriptor]) -> None:
+def _let_go(opened: list[Folder | Descriptor], stop: DeferredStop) -> None:
     for item in reversed(opened):
         item.close()
+    stop.end()
 
 
 def _holder(stamp: bytes) -> str:

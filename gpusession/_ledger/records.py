@@ -59,7 +59,9 @@ def encode(entry: Lease | Waiter) -> bytes:
             "since": entry.since,
             "granted": entry.granted,
             "parent": entry.parent,
-            "idle": entry.idle,
+            "idle": entry.released,
+            "idle_after": entry.idle_after,
+            "watcher": entry.watcher,
         }
     else:
         size = entry.want.size
@@ -100,7 +102,9 @@ def _lease(id: str, record: Any) -> Lease:
         since=_time(record["since"]),
         granted=_time(record["granted"]),
         parent=_text(record["parent"]),
-        idle=_typed(record["idle"], bool),
+        released=_typed(record["idle"], bool),
+        idle_after=None if record.get("idle_after") is None else _time(record["idle_after"]),
+        watcher=None if record.get("watcher") is None else _count(record["watcher"]),
     )
 
 

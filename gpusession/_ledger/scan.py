@@ -9,9 +9,8 @@ from collections.abc import Collection
 
 from .._core.accounting import CLEAR_UP
 from .._core.model import Lease, Part, Waiter
-from .._os.descriptors import is_held
 from .._os.files import Location, out_of_resources
-from .._os.native import Folder
+from .._os.native import Folder, system
 from . import byte_locks, records
 from .records import Name
 
@@ -75,7 +74,7 @@ def _read_entry(
     folder: Folder, file: str, name: Name, uuids: Collection[str], contents: Contents
 ) -> None:
     try:
-        fd = folder.open(file)
+        fifo = folder.open(file)
     except OSError as error:
         if out_of_resources(error):
             raise
@@ -85,16 +84,15 @@ def _read_entry(
             contents.leases.append(_unreadable(name, uuids))  # It may be alive.
             contents.files[name.id] = file
         return
-    try:
+    with fifo:
         entry = _decode(name, folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1))
         # Asked after the read: a holder unlocks first and removes its record second.
-        alive = is_held(fd)
-        modified = 0.0 if name.kind == "lease" else os.fstat(fd).st_mtime
-    finally:
-        os.close(fd)
+        alive = fifo.is_held()
+        modified = os.fstat(fifo.fd).st_mtime
 
     if name.kind == "lease" and alive:
-        contents.leases.append(entry if isinstance(entry, Lease) else _unreadable(name, uuids))
+        readable = isinstance(entry, Lease) and _with_idleness(entry, modified)
+        contents.leases.append(readable or _unreadable(name, uuids))
     elif name.kind == "lease" and isinstance(entry, Lease):
         contents.dead.append(entry)
     elif (
@@ -112,6 +110,16 @@ def _read_entry(
         contents.litter.append(file)
         return
     contents.files[name.id] = file
+
+
+def _with_idleness(lease: Lease, last_work: float) -> Lease:
+    """A holder touches its entry while it works, so one that is stopped falls idle by itself."""
+    if lease.idle_after is None or time.time() - last_work <= lease.idle_after:
+        return lease
+    # A command goes on when its `gpusession run` is killed, and then nobody watches it.
+    handed_on = lease.holder is not None and lease.watcher != lease.holder.pid
+    unwatched = handed_on and system.on_host() and not system.exists(lease.watcher or 0)
+    return lease if unwatched else lease._replace(idle_since=last_work)
 
 
 def _unreadable(name: Name, uuids: Collection[str]) -> Lease:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .._os.descriptors import is_held
+from .._os.descriptors import Descriptor
 from .._os.files import Location
 from .._os.native import Folder
 from .scan import is_stale
@@ -21,7 +21,7 @@ class Wakeup:
         self._own = own
         #: Whether another process has woken us, because it thinks that we can go.
         self.called = False
-        self._watched: list[int] = []
+        self._watched: list[Descriptor] = []
         #: Whether something ended before we began to watch it.
         self._missed = False
         #: Whether every event will wake us. Other systems do not report a FIFO's hang-up.
@@ -36,8 +36,8 @@ class Wakeup:
             self.reliable = False
 
     def close(self) -> None:
-        for fd in self._watched:
-            os.close(fd)
+        for file in self._watched:
+            file.close()
 
     def wait(self, seconds: float) -> bool:
         """Sleep. True if something happened."""
@@ -45,11 +45,11 @@ class Wakeup:
             return True
         if sys.platform != "linux" or not _is_pipe(self._own):
             time.sleep(seconds)
-            return not all(map(is_held, self._watched))
+            return not all(file.is_held() for file in self._watched)
         poller = select.poll()
         poller.register(self._own, select.POLLIN)
-        for fd in self._watched:
-            poller.register(fd, 0)  # Only the hang-up: what is written there is for its owner.
+        for file in self._watched:
+            poller.register(file.fd, 0)  # Only the hang-up: what is written there is for its owner.
         if not poller.poll(seconds * 1000):
             return False
         with suppress(BlockingIOError):
@@ -57,13 +57,13 @@ class Wakeup:
         return True
 
     def any_stopped(self) -> bool:
-        return any(is_stale(os.fstat(fd).st_mtime) for fd in self._watched)
+        return any(is_stale(os.fstat(file.fd).st_mtime) for file in self._watched)
 
     def _watch(self, folder: Folder, file: str) -> None:
         with suppress(PermissionError):
             # Open first, then test: a FIFO reports no hang-up that came before it was opened.
             self._watched.append(folder.open(file))
-            self._missed |= not is_held(self._watched[-1])
+            self._missed |= not self._watched[-1].is_held()
 
 
 def _is_pipe(fd: int) -> bool:

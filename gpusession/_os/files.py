@@ -7,6 +7,8 @@ import os
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
+from .descriptors import Descriptor
+
 if TYPE_CHECKING:
     from typing_extensions import Self
 
@@ -42,11 +44,8 @@ class Files(ABC):
     def read(self, name: str, limit: int) -> bytes:
         """Up to *limit* bytes. Nothing if it is missing or no readable file."""
         try:
-            fd = self.open(name)
-            try:
-                return os.read(fd, limit)
-            finally:
-                os.close(fd)
+            with self.open(name) as file:
+                return os.read(file.fd, limit)
         except OSError as error:
             if out_of_resources(error):
                 raise
@@ -55,10 +54,10 @@ class Files(ABC):
     def write(self, name: str, data: bytes, *, via: str) -> None:
         """Replace a file in one step, so that no reader sees half of it."""
         self.remove(via)
-        fd = self._create(via, 0o644)
         try:
-            with open(fd, "wb") as file:
-                file.write(data)
+            with self._create(via, 0o644) as file:
+                while data:
+                    data = data[os.write(file.fd, data) :]
             self.rename(via, name)
         except BaseException:
             self.remove(via)
@@ -68,7 +67,7 @@ class Files(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def open(self, name: str, flags: int = os.O_RDONLY) -> int: ...
+    def open(self, name: str, flags: int = os.O_RDONLY) -> Descriptor: ...
 
     @abstractmethod
     def rename(self, old: str, new: str) -> None: ...
@@ -77,4 +76,4 @@ class Files(ABC):
     def remove(self, name: str) -> None: ...
 
     @abstractmethod
-    def _create(self, name: str, mode: int) -> int: ...
+    def _create(self, name: str, mode: int) -> Descriptor: ...

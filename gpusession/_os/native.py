@@ -3,10 +3,10 @@
 import sys
 
 if sys.platform == "win32":
+    from .folders.windows import Folder, is_at
     from .windows import locks, system
-    from .windows.folder import Folder, is_at
 else:
+    from .folders.posix import Folder, is_at
     from .posix import locks, system
-    from .posix.folder import Folder, is_at
 
 __all__ = ["Folder", "is_at", "locks", "system"]

@@ -15,8 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from .._caps import console
+from .descriptors import LOCK
 
-_guard = threading.RLock()
+#: Held while threads start and stop, and across every fork.
+GUARD = threading.RLock()
 _wanted: list[Background] = []
 
 
@@ -27,16 +29,15 @@ class Background:
         self._name, self._step, self._wake = name, step, wake
         self._go = False
         self._thread: threading.Thread | None = None
-        self._state = threading.Lock()
 
     def start(self) -> None:
-        with _guard:
+        with GUARD:
             if self not in _wanted:
                 _wanted.append(self)
             self._resume()
 
     def stop(self) -> None:
-        with _guard:
+        with GUARD:
             if self in _wanted:
                 _wanted.remove(self)
             self._pause()
@@ -51,7 +52,7 @@ class Background:
         return self._thread is threading.current_thread()
 
     def _resume(self) -> None:
-        with self._state:
+        with LOCK:
             self._go = True
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
@@ -68,7 +69,9 @@ class Background:
 
     def _run(self) -> None:
         while True:
-            with self._state:
+            with LOCK:
+                if not self.is_current():  # Ctrl-C cut its start short, and another has come.
+                    return
                 if not self._go:
                     self._thread = None
                     return
@@ -82,13 +85,18 @@ class Periodic(Background):
         self._task = task
         # It outlasts the thread, or a program that forks often would never be looked after.
         self._due = time.monotonic() + 1
-        self._woken = threading.Event()
+        # A bare lock, since Ctrl-C can leave an Event locked for good.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
         self._complaints: set[str] = set()
-        super().__init__(name, self._call_when_due, self._woken.set)
+        super().__init__(name, self._call_when_due, self._end_sleep)
+
+    def _end_sleep(self) -> None:
+        with suppress(RuntimeError):
+            self._asleep.release()
 
     def _call_when_due(self) -> None:
-        if self._woken.wait(max(0.0, self._due - time.monotonic())):
-            self._woken.clear()
+        if self._asleep.acquire(timeout=max(0.0, self._due - time.monotonic())):
             return
         self._due = time.monotonic() + 1
         try:
@@ -99,8 +107,7 @@ class Periodic(Background):
                 console.say(str(error).removeprefix("gpusession: "))
 
 
-def before_fork() -> None:
-    _guard.acquire()
+def pause_all() -> None:
     for entry in list(warnings.filters):
         if getattr(entry[1], "pattern", None) == _fork_warning():
             warnings.filters.remove(entry)  # type: ignore[attr-defined]
@@ -113,18 +120,17 @@ def before_fork() -> None:
             time.sleep(0.00005)
 
 
-def after_fork(*, in_child: bool) -> None:
-    try:
-        if in_child:
-            _wanted.clear()
-        if _wanted and sys.version_info >= (3, 13) and _is_only_thread():
-            # Some releases count threads after this hook, and would warn about one that did not
-            # exist at the fork. The filter goes before the next fork, so it hides no true warning.
-            warnings.filterwarnings("ignore", _fork_warning(), DeprecationWarning)
-        for background in list(_wanted):
-            background._resume()
-    finally:
-        _guard.release()
+def forget_inherited() -> None:
+    _wanted.clear()
+
+
+def resume_all() -> None:
+    if _wanted and sys.version_info >= (3, 13) and _is_only_thread():
+        # Some releases count threads after the fork hook, and would warn about one that did not
+        # exist at the fork. The filter goes before the next fork, so it hides no true warning.
+        warnings.filterwarnings("ignore", _fork_warning(), DeprecationWarning)
+    for background in list(_wanted):
+        background._resume()
 
 
 def _fork_warning() -> str:

@@ -1,9 +1,9 @@
 """The GPU addresses of the Spark task that this process is running."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from .._caps.import_hook import real_module
 from .._core import visibility
 from .._core.model import Card
 from ..errors import InvalidRequestError, NoGpuError
@@ -47,7 +47,7 @@ class Spark(Scheduler):
 
 
 def _context() -> Any:
-    module = sys.modules.get("pyspark.taskcontext")
+    module = real_module("pyspark.taskcontext")
     return module and module.TaskContext.get()
 
 

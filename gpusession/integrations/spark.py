@@ -17,10 +17,11 @@ import cloudpickle
 
 from .. import _schedulers
 from .._claim.process import PROCESS
+from .._jobs import packing
 from .._jobs.messages import Call, Channel, Ended, Message, Ready
-from .._jobs.worker import Worker
+from .._jobs.worker import Surroundings, Worker
 from .._schedulers.spark import AMOUNT, Spark
-from ..errors import InvalidRequestError
+from ..errors import GpuSessionError, InvalidRequestError
 
 __all__ = ["task"]
 
@@ -77,8 +78,10 @@ class _Task:
     def _exchange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Yields whether the result is a stream, with the result if not; and then the stream."""
         sent = [_Pull(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
-        call = _dumps((_serve, (self._function, sent, kwargs, self._amount, _state()), {}))
-        worker, streams = Worker(None, PROCESS.pin.environment.without_changes()), False
+        arguments = self._function, sent, kwargs, self._amount, _state()
+        call = packing.join(packing.Packer(_Pickler).pack(_serve, arguments, {}))
+        worker, streams = Worker(Surroundings.now(PROCESS.pin.environment.without_changes())), False
+        worker.begin(None)
         PROCESS.delegate = worker.child.pid
         try:
             while not isinstance(message := worker.hear(), Ended):
@@ -117,7 +120,12 @@ class _Pull(Message):
         while True:
             channel.tell(self)
             answer = channel.hear()
-            if not isinstance(answer, _Items) or not (batch := pickle.loads(answer.pickled)):
+            if not isinstance(answer, _Items):
+                raise GpuSessionError(
+                    "The task's input cannot be read: Spark's worker has gone, or this is a fork.",
+                    fix="Read it in the task's own process.",
+                )
+            if not (batch := pickle.loads(answer.pickled)):
                 return
             yield from batch
 

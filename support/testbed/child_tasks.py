@@ -19,3 +19,8 @@ def fill_a_quarter(_):
 
 def pin(_=None):
     return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def keep(_):
+    acquire(0.6)
+    time.sleep(600)

@@ -122,3 +122,16 @@ def test_ranks_that_share_a_gpu_divide_it(build):
 def test_ranks_without_a_job_are_told_how_to_start_one(build):
     rank = build(2).holder(LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
     assert "gpusession run --count 2" in rank.said
+
+
+@pytest.mark.parametrize("pool", ["multiprocessing", "joblib"])
+def test_a_worker_is_told_that_its_own_pool_holds_the_room(build, pool):
+    job = build(2).process()
+    job(IMPORTS + "from joblib import Parallel, delayed")
+    job.wait_in_line(
+        "multiprocessing.Pool(3).map(child_tasks.keep, range(3), chunksize=1)"
+        if pool == "multiprocessing"
+        else "Parallel(3, batch_size=1)(delayed(child_tasks.keep)(n) for n in range(3))"
+    )
+    assert "own pool hold the room" in job.said
+    assert "`with gpusession.acquire" in job.said

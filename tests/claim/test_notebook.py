@@ -81,3 +81,17 @@ def test_the_example_notebook(lab):
     progress, results = (output["data"]["text/plain"] for output in notebook.cells[4].outputs)
     assert "3/3" in progress
     assert results == "[(0.1, 0), (0.01, 0), (0.001, 0)]"
+
+
+def test_an_idle_notebook_is_told_at_its_next_cell(lab):
+    lab.env |= {"GPUSESSION_IDLE": "1s", "JPY_SESSION_NAME": "/home/lab/plots.ipynb"}
+    kernel = Kernel(lab)
+    try:
+        kernel.run("import gpusession, time; dev = gpusession.acquire(0.5)")
+        eventually(lambda: lab.leases()[0]["idle_seconds"])
+        assert lab.leases()[0]["label"] == "plots.ipynb"
+        assert "has been idle" in eventually(lambda: kernel.run("pass").get("stream"))["text"]
+        assert "stream" not in kernel.run("pass")
+    finally:
+        kernel.client.stop_channels()
+        kernel.manager.shutdown_kernel(now=True)

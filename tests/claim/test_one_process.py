@@ -210,3 +210,46 @@ def test_no_thread_of_ours_runs_during_a_fork(build):
     """)
     assert job("set(counts), [str(warning.message) for warning in caught]") == ({1}, [])
     assert job("[thread.name for thread in threading.enumerate()]") == ["MainThread", "gpusession"]
+
+
+@pytest.mark.parametrize("double", ["MagicMock()", "types.ModuleType('double')", "None"])
+def test_a_test_double_is_no_framework(build, double):
+    job = build(1).process()
+    job(f"""
+        import types; from unittest.mock import MagicMock
+        names = "torch", "cupy", "tensorflow", "theano", "jaxlib.xla_client", "IPython"
+        for name in (*names, "pyspark.taskcontext", "joblib.executor"):
+            sys.modules[name] = {double}
+    """)
+    backend = None if double == "None" else "cupy"
+    assert job(f"with acquire(0.5, backend={backend!r}, growth=False) as dev: pass\ndev.index") == 0
+    assert job.said == ""
+
+
+def test_a_simulation_leaves_a_bound_process_as_it_was(build):
+    lab = build(1)
+    job = lab.holder("'8GiB'", uses=GiB)
+    job("dev.release(); from gpusession.testing import simulate")
+    state = "dict(os.environ), len(sys.meta_path), status().gpus[0].outsiders"
+    before = job(state)
+    assert job("with simulate(): simulated = acquire(0.5).simulated\nsimulated")
+    assert job(state) == before
+    assert [outsider.kind for outsider in before[-1]] == ["released"]
+    assert job("acquire(timeout=0).index") == 0
+
+
+@pytest.mark.parametrize("how", ["script", "module", "code"])
+def test_a_lease_is_named_after_its_program(build, how):
+    lab, code = (
+        build(1),
+        "import gpusession as g; g.acquire(); print(g.status().gpus[0].leases[0].label)",
+    )
+    (lab.folder / "pkg").mkdir()
+    (script := lab.folder / "pkg/train.py").write_text(code)
+    words, label = {
+        "script": ([script, "--password", "secret"], "train.py"),
+        "module": (["-m", "pkg.train"], "pkg.train"),
+        "code": (["-c", code], "python"),
+    }[how]
+    done = lab.run(*words, PYTHONPATH=f"{lab.folder}:{lab.env['PYTHONPATH']}")
+    assert done.stdout == f"{label}\n"

@@ -54,3 +54,19 @@ def test_a_failure_is_one_line(build, arguments, words):
     done = build(1, init_error=18).command(*arguments)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert words in done.stderr
+
+
+def test_rows_can_be_told_apart_at_80_columns(build):
+    lab = build(1)
+    labels = [f"sweep/resnet50/lr=0.001/{'x' * width}seed={n}" for n in (1, 2) for width in (0, 90)]
+    for label in labels:
+        lab.holder(f"0.2, label={label!r}")
+    shown = lab.command("status", COLUMNS="80").stdout
+    assert max(map(len, shown.splitlines())) <= 80
+    assert all(label in "".join(shown.split()) for label in labels)
+
+
+def test_a_machine_without_gpus_is_not_a_blank_line(build):
+    lab = build()
+    assert "finds no GPU" in lab.command("status").stdout
+    assert "finds no GPU" in lab.process()("repr(status())")

@@ -93,13 +93,15 @@ def test_what_one_has_pickled_the_other_opens(lab, versions):
         except gpusession.NoGpuError as error:
             things = [error, error.reasons, gpusession.explain("CUDA error: out of memory")]
         with acquire(0.5) as dev:
-            things += [dev.gpus, dev.usage(), status()]
-        pickle.dumps((things, task(abs))), list(map(str, things))
+            things += [dev.gpus, dev.usage()]
+            pickled = pickle.dumps((things, status(), task(abs)))
+        pickled, list(map(str, things))
     """)
     assert lab.process(**versions[1])(f"""
         import pickle
-        things, function = pickle.loads({pickled!r})
-        list(map(str, things)), things[-1].to_dict()["gpus"][0]["index"], function(-3)
+        things, machine, function = pickle.loads({pickled!r})
+        assert "Leases" in repr(machine)
+        list(map(str, things)), machine.to_dict()["gpus"][0]["index"], function(-3)
     """) == (shown, 0, 3)
 
 

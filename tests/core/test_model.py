@@ -151,6 +151,12 @@ class Server(RuleBasedStateMachine):
         id = pick(self.leases, which)
         self.dying.append((self.leases.pop(id), self.use.pop(id)))
 
+    @precondition(lambda self: self.leases)
+    @rule(which=PICK)
+    def fall_idle_or_work_again(self, which):
+        lease = pick(self.leases.values(), which)
+        self.leases[lease.id] = lease._replace(idle_since=None if lease.idle_since else 1.0)
+
     @rule()
     def driver_clears_up(self):
         self.dying.clear()
@@ -181,13 +187,27 @@ class Server(RuleBasedStateMachine):
             ]
             assert not able or any(verdict.grant for verdict in self.verdicts().values())
 
+    @invariant()
+    def no_gpu_idles_behind_an_idle_lease(self):
+        """With only idle leases left, a small request for an empty card lets someone go."""
+        if not self.blind and not self.dying and all(e.idle_since for e in self.leases.values()):
+            used = {uuid for lease in self.leases.values() for uuid in lease.parts}
+            empty = tuple(u for u in CAPACITY if u not in used and not self.outsiders[u])
+            if empty:
+                newcomer = self.join(3, Want(Size(share=0.25), 1, empty))
+                assert any(verdict.grant for verdict in self.verdicts().values())
+                del self.waiters[newcomer]
+
     def teardown(self):
-        """Promise 6: everyone is served although small jobs keep coming, from every user."""
+        """Promise 6: everyone is served although small jobs keep coming, from every user.
+
+        At first those jobs pass the waiters that idle leases keep out. Then these leases end too.
+        """
         self.dying.clear()
         self.outsiders = dict.fromkeys(CAPACITY, 0)
         self.waiters = {id: w._replace(stopped=False) for id, w in self.waiters.items()}
         present = set(self.waiters)
-        for _ in range(60 * (len(present) + 1)):
+        for round in range(60 * (len(present) + 1)):
             if not present & set(self.waiters):
                 return
             if len(self.waiters) < len(present) + 3:
@@ -195,9 +215,12 @@ class Server(RuleBasedStateMachine):
                     self.join(user, Want(Size(share=0.25), 1, tuple(CAPACITY)))
             self.serve_all()
             self.dying.clear()
-            if self.leases:  # It dies with its memory in use, and the line is looked at just then.
-                self.grow(0, 1.0)
-                self.die(0)
+            ending = [
+                n for n, e in enumerate(self.leases.values()) if round > 9 or not e.idle_since
+            ]
+            if ending:  # It dies with its memory in use, and the line is looked at just then.
+                self.grow(ending[0], 1.0)
+                self.die(ending[0])
         raise AssertionError("a waiter starved")
 
 

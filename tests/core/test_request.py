@@ -97,7 +97,10 @@ def test_budget_for_undoes_the_allowance(mebibytes):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("timeout", value) for value in (-1, "10", math.nan, True)),
+        *(
+            ("timeout", value)
+            for value in (-1, "-1", "10x", "1m1m", "1h30", "", "nan", math.nan, True)
+        ),
         *(("count", value) for value in (0, 1.5, "2", True)),
         *(("devices", value) for value in ([], "", -1, [0, "cuda:1"], 0.5, [True], b"0")),
         *(("backend", value) for value in ("mxnet", "keras", {}, {"torch": 0}, {"jax": "1"}, 3)),
@@ -136,3 +139,14 @@ def test_errors_survive_pickling(name):
 def test_errors_can_be_caught_as_the_builtin_ones():
     assert issubclass(gpusession.InvalidRequestError, ValueError)
     assert issubclass(gpusession.AcquireTimeoutError, TimeoutError)
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [
+        *((text, 5400) for text in ("1h30m", "1H 30M", " 90m ", "1.5h", "5400", "5.4e3", "5400 s")),
+        *(("90s", 90), ("2d", 172_800), ("1d1h1m1s", 90_061), ("0", 0), ("inf", math.inf)),
+    ],
+)
+def test_durations(written, seconds):
+    assert parse_request(timeout=written).timeout == seconds

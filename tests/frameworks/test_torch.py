@@ -219,3 +219,14 @@ def test_doctor_names_an_old_cublas_on_the_library_path_although_it_is_not_loade
     library = wrong_cublas.build(lab.folder, "libcublas.so.13")
     found = doctor(lab, LD_LIBRARY_PATH=f"{library.parent}:{lab.env['LD_LIBRARY_PATH']}")[1]
     assert f"cuBLAS 10.1.243 from {library} is first" in found["error library_mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("start", "told"),
+    [("PYTHONPATH=/tmp exec {}", True), ("exec {} -u -I", True), ("exec {}", False)],
+)
+def test_a_script_that_drops_the_cap_is_told(lab, start, told):
+    code = "import time, torch; torch.empty(8, device='cuda'); time.sleep(2)"
+    (script := lab.folder / "go.sh").write_text(f'{start.format(sys.executable)} -c "{code}"')
+    done = lab.command("run", "--mem", "8G", "--", "sh", script)
+    assert (done.returncode, done.stderr.count("PyTorch is not held to the budget")) == (0, told)

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from gpusession import Executor, InvalidRequestError, NoGpuError
+from gpusession import AcquireTimeoutError, Executor, InvalidRequestError, NoGpuError
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -215,3 +215,150 @@ def test_workers_do_not_import_from_the_current_folder(build):
         lab.process()(START + f"os.chdir({str(lab.folder)!r}); Executor().submit(int).result()")
         == 0
     )
+
+
+def test_a_task_runs_with_what_there_was_at_submit(build):
+    lab = build(1)
+    for number in range(1, 6):
+        (lab.folder / str(number)).mkdir()
+    assert lab.process()(f"""{START}
+def look(config, same, *, again):
+    started_with = b"RATE=%d" % config["lr"] in open("/proc/self/environ", "rb").read()
+    folder = os.path.basename(os.getcwd())
+    return config["lr"], os.environ["RATE"], folder, rate, started_with and config is same is again
+config, futures = {{}}, []
+with Executor(0.25) as pool:
+    for rate in range(1, 6):
+        config["lr"], os.environ["RATE"] = rate, str(rate)
+        os.chdir(f"{lab.folder}/{{rate}}")
+        futures.append(pool.submit(look, config, config, again=config))
+[future.result() for future in futures]
+""") == [(n, str(n), str(n), n, True) for n in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    "large",
+    ["numpy.random.rand(2**20)", "os.urandom(2**23)", "'ab' * 2**22", "list(range(2**19))"],
+)
+def test_a_large_argument_is_kept_once_however_many_tasks_have_it(build, large):
+    lab = build(1)
+    lab.holder()
+    assert (
+        lab.process()(f"""{START}
+import numpy, tracemalloc
+large, pool = {large}, Executor()
+pool.submit(int)
+tracemalloc.start()
+for number in range(20):
+    pool.submit(print, "x" * number, {{"data": large, "seed": number}})
+tracemalloc.get_traced_memory()[0]
+""")
+        < 1.3 * 2**23
+    )
+
+
+def test_a_large_argument_that_changes_is_not_mistaken_for_its_old_self(build):
+    assert build(1).process()(f"""{START}
+import numpy
+data, futures = numpy.zeros((2**10, 2**9), order="F"), []
+with Executor(0.25) as pool:
+    for number in range(4):
+        data[3, 7] = number
+        futures.append(pool.submit(lambda data: (data.__iadd__(0).sum(), data.shape), data))
+[future.result() for future in futures]
+""") == [(n, (1024, 512)) for n in range(4)]
+
+
+def test_tasks_begin_in_order_each_under_its_own_name(build):
+    assert build(1).process()(f"""{START}
+import functools
+def prepare(_=None): return time.monotonic(), status().gpus[0].leases[0].label
+def evaluate(): return prepare()
+class Model:
+    def __call__(self): return prepare()
+tasks = prepare, evaluate, functools.partial(prepare, 1), Model(), evaluate
+[label for _, label in sorted(future.result() for future in list(map(Executor().submit, tasks)))]
+""") == ["prepare", "evaluate", "prepare", "Model", "evaluate"]
+
+
+def test_a_result_is_not_lost_with_standard_output(build):
+    assert build(1).process()(f"""{START}
+def spoil(how):
+    exec(how, {{"sys": sys, "os": os}})
+    return how
+list(Executor(0.25).map(spoil, ["sys.stdout.close()", "sys.stdout = object()", "os.close(1)"]))
+""") == ["sys.stdout.close()", "sys.stdout = object()", "os.close(1)"]
+
+
+def test_whatever_a_callback_or_a_result_does_every_future_ends(build):
+    lab = build(1)
+    job = lab.process()
+    errors, called = job(f"""{START}
+class Exits:
+    def __reduce__(self): return sys.exit, (1,)
+class Odd(Exception):
+    def __reduce__(self): return sys.exit, (1,)
+def throw(): raise Odd("odd")
+called = []
+with Executor(0.5) as pool:
+    futures = [pool.submit(task) for task in (Exits, throw, int, int, int, int)]
+    futures[2].add_done_callback(lambda _: sys.exit())
+    futures[2].add_done_callback(lambda _: called.append("after the exit"))
+    futures[3].add_done_callback(lambda _: called.append(futures[-1].result()))
+    futures[4].add_done_callback(lambda _: pool.shutdown())
+[future.exception() and str(future.exception()) for future in futures], called
+""")
+    assert ("SystemExit" in errors[0], "Odd: odd" in errors[1]) == (True, True)
+    assert (errors[2:], set(called)) == ([None] * 4, {"after the exit", 0})
+    assert "SystemExit" in job.said
+    assert lab.leases() == []
+
+
+def test_a_fault_of_the_executor_itself_ends_every_future(build):
+    lab = build(1)
+    errors = lab.process()(f"""{START}
+from gpusession._jobs import packing
+packing.join = None
+with Executor(0.5) as pool:
+    futures = [pool.submit(int) for _ in range(8)]
+[str(future.exception()) for future in futures]
+""")
+    assert all("executor has failed" in error for error in errors)
+    assert lab.leases() == lab.status()["queue"] == []
+
+
+def test_a_task_whose_folder_has_gone_fails_alone(build):
+    lab = build(1)
+    (gone := lab.folder / "gone").mkdir()
+    assert lab.process()(f"""{START}
+with Executor(max_workers=1) as pool:
+    futures = [pool.submit(int)]
+    os.chdir({str(gone)!r}); futures.append(pool.submit(int))
+    os.chdir("/"); os.rmdir({str(gone)!r}); futures.append(pool.submit(int))
+[type(future.exception()).__name__ for future in futures]
+""") == ["NoneType", "FileNotFoundError", "NoneType"]
+
+
+def test_the_workers_of_a_stopped_sweep_are_passed(build):
+    lab = build(4)
+    holder, job = lab.holder("count=4"), lab.process()
+    job(START + "results = Executor().map(abs, range(-6, 0)); None")
+    eventually(lambda: len(lab.status()["queue"]) == 4)
+    colleague = lab.waiter("count=4")
+    job.signal(signal.SIGSTOP)
+    holder.kill()
+    colleague.result()
+    assert [waiter["stopped"] for waiter in lab.status()["queue"]] == [True] * 4
+    colleague.kill()
+    job.signal(signal.SIGCONT)
+    assert job("list(results)") == [6, 5, 4, 3, 2, 1]
+
+
+def test_a_timeout_limits_each_tasks_wait(build):
+    lab = build(1)
+    holder, job = lab.holder(), lab.process()
+    job(START + "pool = Executor(timeout='1.5s')")
+    errors = job("[type(f.exception()) for f in [pool.submit(int) for _ in range(50)]]")
+    assert errors == [AcquireTimeoutError] * 50
+    holder.kill()
+    assert job("list(pool.map(abs, [-1], timeout='1m'))") == [1]

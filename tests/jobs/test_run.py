@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from gpusession._jobs import command_checks
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -52,9 +54,8 @@ def test_the_last_line_gives_the_peak_and_what_to_ask_for(build):
     work = "from testbed.standin import GiB, cuda; import time; cuda.context()\n"
     work += "block = cuda.alloc(4 * GiB); time.sleep(1); cuda.free(block); time.sleep(0.2)"
     done = build(1).command("run", "--mem", "16G", *python(work))
-    assert (
-        done.stderr
-        == "gpusession: peak 4.5 GiB of 16.0 GiB on GPU 0; next time ask for --mem 5.5G\n"
+    assert done.stderr.endswith(
+        "; peak 4.5 GiB of 16.0 GiB on GPU 0; next time ask for --mem 5.5G\n"
     )
     blind = build(1, pids="hidden").command("run", "--mem", "16G", *python(work))
     assert "peak memory unknown" in blind.stderr
@@ -219,3 +220,55 @@ def test_the_advice_is_never_more_than_the_card(build):
     work = "from testbed.standin.cuda import *; import time\n"
     work += "context(); alloc(21 << 30); time.sleep(0.5)"
     assert "leave out --mem" in build(1).command("run", *python(work)).stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "how"),
+    [
+        ("true", "finished"),
+        ("exit 3", "exited with code 3"),
+        ("kill -9 $$", "was killed by SIGKILL"),
+    ],
+)
+def test_the_last_line_says_how_when_and_where_it_ended(build, script, how):
+    done = build(2).command("run", "--devices", "1", "--timeout", "2h", "sh", "-c", script)
+    when = r"at \d{4}-\d\d-\d\d \d\d:\d\d:\d\d, after \d+s"
+    assert re.fullmatch(f"gpusession: the command {how} {when}; .*GPU 1.*\n", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("words", "label"),
+    [
+        ("python -m pkg.train --data x.py", "python -m pkg.train"),
+        ("env A=1 python t.py", "python t.py"),
+        ("nice -n 5 env KEY=secret.py /usr/bin/bash ./go.sh", "bash go.sh"),
+        ("torchrun --nproc-per-node 2 -m pkg.train", "torchrun -m pkg.train"),
+        ("python train.py -m secret", "python train.py"),
+        ("./solver -m secret --config=a.py", "solver"),
+    ],
+)
+def test_a_command_is_named_after_its_script_or_module(words, label):
+    assert command_checks.label(words.split()) == label
+
+
+def test_a_job_that_leaves_its_gpu_is_named_and_strict_ends_it(build):
+    lab = build(2)
+    lab.holder("devices=[0]")
+    stray = ("--devices", "1", "--", "env", "CUDA_VISIBLE_DEVICES=0")
+    job = lab.process(prefix=(*RUN, *stray))
+    job("cuda.context()")
+    eventually(lambda: "strayed to GPU 0" in job.said)
+    assert [lease["strayed"] for lease in lab.leases()] == [[], [0]]
+    assert "has strayed to GPU 0" in lab.command("status").stdout
+    job.start("sys.exit()").process.wait()
+    assert "strayed to GPU 0" in job.said.splitlines()[-1]
+
+    strict = lab.process(prefix=(*RUN, "--strict", *stray))
+    assert strict.start("cuda.context()").process.wait() == -signal.SIGTERM
+    assert "Ending it" in strict.said
+
+
+def test_a_descendant_with_a_lease_of_its_own_has_not_strayed(build):
+    job = build(2, linger=0.2).holder("devices=[0]")
+    job("list(gpusession.Executor().map(lambda _: (cuda.context(), time.sleep(0.6)), range(3)))")
+    assert "strayed" not in job.said

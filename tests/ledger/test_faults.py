@@ -20,6 +20,7 @@ def at_call(number, action, work):
         calls = iter(range(10**9))
         def count(frame, event, function):
             system = event == "c_call" and function.__module__ in ("posix", "fcntl", "io", "_io")
+            system |= event == "c_call" and function.__name__ == "extend"  # It opens a Descriptor.
             if system and next(calls) == number:
                 action()
         sys.setprofile(count)
@@ -104,10 +105,29 @@ def test_a_process_stopped_inside_the_lock_is_named(build):
         lab.process()("acquire(0.25, timeout=0.2)")
     waiter = lab.waiter()
     assert f"pid {stuck.pid}" in waiter.said
+    assert f"pid {stuck.pid} of " in lab.status()["locked_by"]
+    assert f"since pid {stuck.pid} of " in lab.command("status").stdout
     assert len(lab.leases()) == 1  # Neither a report nor a release needs the lock.
     holder("dev.release()")
     stuck.kill()
     assert waiter.result() == 0
+    assert lab.status()["locked_by"] is None
+
+
+def test_ctrl_z_inside_the_lock_takes_effect_just_outside_it(build):
+    lab = build(1)
+    assert lab.process()("""
+        import signal
+        from gpusession._gpu.machine import Machine
+        if (pid := os.fork()) == 0:
+            os.setpgid(0, 0)  # The kernel does not stop a group that has no parent outside it.
+            Machine().ledger.locked(lambda _: os.kill(os.getpid(), signal.SIGTSTP), None)
+            os._exit(7)
+        stopped_by = os.WSTOPSIG(os.waitpid(pid, os.WUNTRACED)[1])
+        granted = acquire(timeout=0).index
+        os.kill(pid, signal.SIGCONT)
+        stopped_by, granted, os.WEXITSTATUS(os.waitpid(pid, 0)[1])
+    """) == (signal.SIGTSTP, 0, 7)
 
 
 def changed(**fields):

@@ -117,10 +117,10 @@ def test_a_resize_waits_for_a_reader_of_its_record(desk):
 
 def test_a_removed_file_loses_its_name_while_it_is_open(desk):
     with Folder(Location(str(desk.ledger)), create=True) as folder:
-        fd = folder.create_pipe("entry")
+        entry = folder.create_pipe("entry")
         folder.remove("entry")
         assert "entry" not in folder.names(10)
-        os.close(fd)
+        entry.close()
         assert folder.names(10) == []
 
 
@@ -144,8 +144,8 @@ def test_the_folder_and_its_files_are_made_for_everyone(desk):
         mock.patch.object(api, "create_file", wraps=api.create_file) as files,
         Folder(Location(str(desk.ledger)), create=True) as folder,
     ):
-        os.close(folder.open_shared("lock"))
-        os.close(folder.create_pipe("entry"))
+        folder.open_shared("lock").close()
+        folder.create_pipe("entry").close()
         folder.write("record", b"{}", via="draft")
     asked = [folders.call_args.args[1], *(call.args[3] for call in files.call_args_list)]
     assert len(asked) == 4

@@ -36,6 +36,7 @@ class TensorFlow(Adapter):
     name = "tensorflow"
     title = "TensorFlow"
     trigger = "tensorflow"
+    library = "libtensorflow_framework"
 
     def settings(self, cap: Cap) -> dict[str, str]:
         return {_GROWTH: self.environment.original(_GROWTH) or "true"}

@@ -20,6 +20,7 @@ class Torch(Adapter):
     title = "PyTorch"
     trigger = "torch"
     preallocates_by_gpu = True
+    library = "libtorch_cuda"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -41,6 +41,14 @@ def on_host() -> bool:
         return sys.platform != "linux"
 
 
+def exists(pid: int) -> bool:
+    try:
+        os.getpgid(pid)  # Unlike /proc, this also answers for other users under hidepid.
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return pid != 0
+
+
 def kill_group(leader: int) -> None:
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)

@@ -41,6 +41,12 @@ def on_host() -> bool:
     return False
 
 
+def exists(pid: int) -> bool:
+    import psutil
+
+    return psutil.pid_exists(pid)
+
+
 def kill_group(leader: int) -> None:
     """Windows has no process groups."""
 

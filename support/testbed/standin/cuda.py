@@ -55,6 +55,12 @@ def free(pointer):
     _call("cuMemFree_v2", ctypes.c_uint64(pointer))
 
 
+def work(pointer):
+    """Run something on the GPU: write to the first MiB of what `alloc` returned."""
+    _call("cuMemsetD8_v2", ctypes.c_uint64(pointer), 0, ctypes.c_size_t(2**20))
+    _call("cuCtxSynchronize")
+
+
 def _device(ordinal):
     device = ctypes.c_int()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)

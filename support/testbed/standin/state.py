@@ -29,7 +29,7 @@ class Device(ctypes.Structure):
 
 
 class Context(ctypes.Structure):
-    _fields_ = _numbers("stage device pid held wanted seen_ns")
+    _fields_ = _numbers("stage device pid held wanted seen_ns worked_us")
 
 
 class Header(ctypes.Structure):

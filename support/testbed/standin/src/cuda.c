@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "state.h"
 #include "visible.h"
@@ -294,6 +295,15 @@ int cuMemFree_v2(uint64_t pointer) {
         }
     }
     return unlocking(INVALID_VALUE);
+}
+
+/* It writes nothing, but NVML then reports the process as having done work. */
+int cuMemsetD8_v2(uint64_t pointer, unsigned char value, size_t count) {
+    TRY(check_context());
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    current->record->worked_us = now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
+    return SUCCESS;
 }
 
 int cuMemHostAlloc(void **pointer, size_t bytes, unsigned flags) {

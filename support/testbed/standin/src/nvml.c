@@ -325,6 +325,28 @@ int nvmlDeviceGetComputeRunningProcesses(Device *device, unsigned *count, Proces
     return result;
 }
 
+typedef struct {
+    unsigned pid;
+    uint64_t time_us;
+    unsigned sm, memory, encoder, decoder;
+} Sample;
+
+/* Like the real one, it first asks for room even if there turns out to be no sample. */
+int nvmlDeviceGetProcessUtilization(Device *device, Sample *list, unsigned *count, uint64_t since) {
+    ENTER_WITH(device);
+    if (device->parent != NONE) return NOT_SUPPORTED;
+    unsigned room = *count, found = 0;
+    *count = 100;
+    if (!list) return INSUFFICIENT_SIZE;
+    for (int64_t i = 0; i < context_count() && found < room; i++) {
+        Context *context = &machine->contexts[i];
+        if (&machine->devices[context->device] != device || context->worked_us <= since) continue;
+        list[found++] = (Sample){describe(device, context->pid, 0).pid, context->worked_us, 50};
+    }
+    *count = found;
+    return found ? SUCCESS : NOT_FOUND;
+}
+
 /* MIG. A card without slices answers as one that has no such feature. */
 
 int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {

@@ -26,7 +26,7 @@ typedef struct {
 
 /* One process on one device. `wanted` runs ahead of `held` while an allocation is undecided. */
 typedef struct {
-    Shared stage, device, pid, held, wanted, seen_ns;
+    Shared stage, device, pid, held, wanted, seen_ns, worked_us;
 } Context;
 
 typedef struct {

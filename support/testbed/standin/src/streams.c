@@ -45,7 +45,6 @@ int cuEventRecord(void *event, void *stream) { return finished(); }
 int cuEventQuery(void *event) { return finished(); }
 int cuEventSynchronize(void *event) { return finished(); }
 
-int cuMemsetD8_v2(uint64_t to, unsigned char value, size_t count) { return finished(); }
 int cuMemsetD32_v2(uint64_t to, unsigned value, size_t count) { return finished(); }
 int cuMemsetD8Async(uint64_t to, unsigned char value, size_t n, void *stream) { return finished(); }
 int cuMemsetD32Async(uint64_t to, unsigned value, size_t n, void *stream) { return finished(); }

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from itertools import islice
 
+from ..descriptors import Descriptor
 from ..files import Files, Location, fresh_id
 
 assert sys.platform != "win32"
@@ -22,24 +23,24 @@ class Folder(Files):
         if location.outer:
             Folder(location.outer, create=create).close()
         try:
-            self._fd = os.open(location.path, flags)
+            self._folder = Descriptor(os.open, location.path, flags)
         except FileNotFoundError:
             if not create:
                 raise
             _make_shared_folder(location.path)
-            self._fd = os.open(location.path, flags)
+            self._folder = Descriptor(os.open, location.path, flags)
+        self._fd = self._folder.fd
 
     def close(self) -> None:
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            os.close(fd)
+        self._folder.close()
+        self._fd = -1
 
     def names(self, limit: int) -> list[str]:
         with os.scandir(self._fd) as found:
             return [item.name for item in islice(found, limit)]
 
-    def open(self, name: str, flags: int = os.O_RDONLY) -> int:
-        return os.open(name, flags | _SAFELY, 0o600, dir_fd=self._fd)
+    def open(self, name: str, flags: int = os.O_RDONLY) -> Descriptor:
+        return Descriptor(os.open, name, flags | _SAFELY, 0o600, dir_fd=self._fd)
 
     def modified(self, name: str) -> int | None:
         try:
@@ -47,7 +48,7 @@ class Folder(Files):
         except OSError:
             return None
 
-    def create_pipe(self, name: str) -> int:
+    def create_pipe(self, name: str) -> Descriptor:
         """A FIFO that anyone may open, or a plain file where the file system has no FIFOs."""
         if sys.platform != "linux":  # macOS and the BSDs do not lock a FIFO.
             return self._create(name, 0o666)
@@ -56,14 +57,14 @@ class Folder(Files):
         except (OSError, NotImplementedError):
             return self._create(name, 0o666)
         try:
-            fd = self.open(name, os.O_RDWR)
+            file = self.open(name, os.O_RDWR)
         except PermissionError:  # A umask that shuts out even the owner.
             os.chmod(name, 0o600, dir_fd=self._fd, follow_symlinks=False)
-            fd = self.open(name, os.O_RDWR)
-        os.fchmod(fd, 0o666 | _STICKY)
-        return fd
+            file = self.open(name, os.O_RDWR)
+        os.fchmod(file.fd, 0o666 | _STICKY)
+        return file
 
-    def open_shared(self, name: str) -> int:
+    def open_shared(self, name: str) -> Descriptor:
         """Open a file that anyone may write, making it if need be."""
         try:
             return self.open(name, os.O_RDWR)
@@ -71,7 +72,7 @@ class Folder(Files):
             # Made in place, it would for a moment have a mode that shuts other users out, and
             # would keep it if we were killed just then.
             draft = f"{fresh_id()}.new"
-            os.close(self._create(draft, 0o666))
+            self._create(draft, 0o666).close()
         try:
             with suppress(FileExistsError, FileNotFoundError):
                 os.link(
@@ -97,10 +98,10 @@ class Folder(Files):
         with suppress(OSError):
             os.unlink(name, dir_fd=self._fd)
 
-    def _create(self, name: str, mode: int) -> int:
-        fd = self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        os.fchmod(fd, mode | _STICKY)
-        return fd
+    def _create(self, name: str, mode: int) -> Descriptor:
+        file = self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(file.fd, mode | _STICKY)
+        return file
 
 
 def is_at(fd: int, location: Location, name: str) -> bool:
@@ -115,14 +116,16 @@ def _make_shared_folder(path: str) -> None:
     """It appears with its final mode whatever the umask. Not sticky: users sweep for each other."""
     draft = f"{path}.{fresh_id()}"
     _make_parents(os.path.dirname(path))
-    os.mkdir(draft)
     try:
+        os.mkdir(draft)
         os.chmod(draft, 0o777)
         os.rename(draft, path)
     except OSError:
-        os.rmdir(draft)
         if not os.path.lexists(path):
             raise
+    finally:
+        with suppress(OSError):
+            os.rmdir(draft)
 
 
 def _make_parents(path: str) -> None:

@@ -11,8 +11,9 @@ import time
 from contextlib import suppress
 from itertools import islice
 
+from ..descriptors import Descriptor
 from ..files import Files, Location, fresh_id
-from . import api, locks
+from ..windows import api, locks
 
 assert sys.platform == "win32"
 
@@ -47,7 +48,7 @@ class Folder(Files):
         with os.scandir(self._path) as found:
             return [item.name for item in islice(found, limit)]
 
-    def open(self, name: str, flags: int = os.O_RDONLY) -> int:
+    def open(self, name: str, flags: int = os.O_RDONLY) -> Descriptor:
         return self._open(name, _OPEN_EXISTING, write=bool(flags & os.O_RDWR))
 
     def modified(self, name: str) -> int | None:
@@ -56,11 +57,11 @@ class Folder(Files):
         except OSError:
             return None
 
-    def create_pipe(self, name: str) -> int:
+    def create_pipe(self, name: str) -> Descriptor:
         """A plain file, as there are no FIFOs."""
         return self._create(name, 0o666)
 
-    def open_shared(self, name: str) -> int:
+    def open_shared(self, name: str) -> Descriptor:
         """Open a file that anyone may write, making it if need be."""
         return self._open(name, _OPEN_ALWAYS, write=True)
 
@@ -75,12 +76,8 @@ class Folder(Files):
             time.sleep(0.002)
 
     def stamp(self, name: str, when: int | None = None) -> None:
-        with suppress(OSError):
-            fd = self.open(name, os.O_RDWR)
-            try:
-                locks.touch(fd, when)
-            finally:
-                os.close(fd)
+        with suppress(OSError), self.open(name, os.O_RDWR) as file:
+            locks.touch(file.fd, when)
 
     def remove(self, name: str) -> None:
         # A deleted file may keep its name while a waiter has it open, and then refuses to be
@@ -92,11 +89,11 @@ class Folder(Files):
         with suppress(OSError):
             os.unlink(path)
 
-    def _create(self, name: str, mode: int) -> int:
+    def _create(self, name: str, mode: int) -> Descriptor:
         """*mode* has no part here: others set the times of a record, so all may write to it."""
         return self._open(name, _CREATE_NEW, write=True)
 
-    def _open(self, name: str, disposition: int, *, write: bool) -> int:
+    def _open(self, name: str, disposition: int, *, write: bool) -> Descriptor:
         try:
             handle = api.create_file(
                 self._at(name),
@@ -111,14 +108,14 @@ class Folder(Files):
             error.filename, error.strerror = name, (error.strerror or "").rstrip(".")
             raise
         try:
-            fd = msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+            file = Descriptor(msvcrt.open_osfhandle, handle, os.O_NOINHERIT)
         except OSError:
             api.close_handle(handle)
             raise
-        if _is_link(os.fstat(fd)):
-            os.close(fd)
+        if _is_link(os.fstat(file.fd)):
+            file.close()
             raise OSError(errno.ELOOP, "it is a link", name)
-        return fd
+        return file
 
     def _at(self, name: str) -> str:
         return os.path.join(self._path, name)
@@ -128,12 +125,9 @@ def is_at(fd: int, location: Location, name: str) -> bool:
     """Whether *fd* is still the file that others find under this name."""
     try:
         # Two handles, since Python may identify a file in another way when given its path.
-        there = Folder(location).open(name)
-        try:
+        with Folder(location).open(name) as there:
             # One folder is on one volume, whose number Wine forgets when a file is renamed.
-            return os.fstat(fd).st_ino == os.fstat(there).st_ino
-        finally:
-            os.close(there)
+            return os.fstat(fd).st_ino == os.fstat(there.fd).st_ino
     except OSError:
         return False
 

@@ -1,0 +1,87 @@
+"""Whether a lease's processes do any work on the GPU, and what its holder hears if they do not."""
+
+import os
+import time
+from collections.abc import Callable
+
+from .._caps import console
+from .._core import accounting, queue, reasons
+from .._core.durations import parse_duration, show_duration
+from .._core.model import Lease
+from .._core.sizes import show
+from .._gpu.attribution import attribute
+from .._gpu.machine import Machine
+from .notice import ipython
+
+IDLE_VARIABLE = "GPUSESSION_IDLE"
+
+
+class Activity:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        limit = parse_duration(IDLE_VARIABLE, os.environ.get(IDLE_VARIABLE) or "10m")
+        #: Seconds between two samples. One takes the driver 3 ms.
+        self._period = min(limit / 20, 3)
+        #: It allows for the time until the next sample, so that a busy lease never looks idle.
+        self.idle_after = limit + self._period + 2 if limit < 2**32 else None
+        self._sampled = self.last_work = time.time()
+        self._memory: object = None
+        self._told = False
+
+    def may_be_working(self, lease: Lease) -> bool:
+        """Called once a second. True if a new sample shows work, or cannot rule it out."""
+        now = time.time()
+        if 0 <= now - self._sampled < self._period or self.idle_after is None:
+            return False
+        since, self._sampled = self._sampled, now
+        if self._has_worked(lease, since):
+            self.last_work, self._told = now, False
+            return True
+        if now - self.last_work > self.idle_after and not self._told:
+            self._told = True
+            _at_next_cell(lambda: self._tell(lease.id))
+        return False
+
+    def _has_worked(self, lease: Lease, since: float) -> bool:
+        memory, worked = [], False
+        for card in (card for card in self._machine.cards if card.uuid in lease.parts):
+            reading = self._machine.gpus.read(card)
+            # Samples are stamped when they are taken, a little before they can be read.
+            working = self._machine.gpus.working(card, since - 1)
+            if reading is None or not reading.itemised or working is None:
+                return True
+            found = attribute(reading, [lease]).processes
+            own = [process for process in found if process.lease]
+            memory += own
+            # The work of a client of MPS is put down to its server.
+            servers = [process for process in found if process.kind == "service"] if own else []
+            worked |= any(process.pid in working for process in [*own, *servers])
+        # A process that came and went between two samples is known only by its changes of memory.
+        worked |= self._memory not in (None, memory)
+        self._memory = memory
+        return worked
+
+    def _tell(self, lease_id: str) -> None:
+        snapshot, _ = self._machine.glance(self._machine.uuids)
+        for lease in (lease for lease in snapshot.leases if lease.id == lease_id):
+            kept_out = queue.kept_out_by(lease_id, snapshot.waiters, accounting.rooms(snapshot))
+            names = ", ".join(reasons.who(waiter.holder) for waiter in kept_out[:4])
+            indices = ",".join(str(c.index) for c in self._machine.cards if c.uuid in lease.parts)
+            budget = show(min(part.budget for part in lease.parts.values()))
+            console.say(
+                f"your lease of {budget} on GPU {indices} has been idle for "
+                f"{show_duration(time.time() - self.last_work)}"
+                + (f", and keeps {names} waiting. " if names else ". ")
+                + "If you are done with it, release it or end this process."
+            )
+
+
+def _at_next_cell(action: Callable[[], None]) -> None:
+    """What a notebook's thread prints now would land under some old cell, and go unread."""
+    shell = ipython()
+
+    def once(info: object) -> None:
+        shell.events.unregister("pre_run_cell", once)
+        action()
+
+    action() if shell is None else shell.events.register("pre_run_cell", once)

@@ -1,0 +1,37 @@
+"""Whoever a claim is made for."""
+
+import os
+import sys
+from types import FrameType
+
+from .._caps.import_hook import real_module
+from .notice import Notice
+
+
+class Caller:
+    """By default this process itself. A worker claims for its launcher."""
+
+    def __init__(self, notice: Notice | None = None, frame: FrameType | None = None) -> None:
+        self.notice = notice or Notice()
+        #: The user's code that has called `acquire`.
+        self.frame = frame
+
+    def is_stopped(self) -> bool:
+        """Whether a grant would lie unused for now, so that others should be served first."""
+        return False
+
+
+def program_name() -> str:
+    """The notebook, module or script that this process runs. Its arguments may be secrets."""
+    main = vars(sys.modules["__main__"])
+    if real_module("ipykernel"):
+        paths = (
+            main.get("__vsc_ipynb_file__"),
+            main.get("__session__"),
+            os.getenv("JPY_SESSION_NAME"),
+        )
+        return os.path.basename(str(next(filter(None, paths), "notebook")))
+    if module := getattr(main.get("__spec__"), "name", "").removesuffix("__main__").rstrip("."):
+        return str(module)
+    script = os.path.basename(str(main.get("__file__") or ""))
+    return script if script and not script.startswith("<") else "python"

@@ -1,0 +1,154 @@
+"""What a live session has been given, and how that changes while it lasts."""
+
+import math
+import threading
+from contextlib import suppress
+
+from .._caps import console
+from .._core.model import Want
+from .._core.request import Request
+from .._core.sizes import WHOLE, Size
+from ..errors import GpuSessionError, IncompatibleError, NoGpuError
+from . import guards, selecting
+from .caller import Caller
+from .lease import HeldLease
+from .nesting import Hold, Nesting, Use, use_at
+from .resolving import Claim, scheduled, within_assignment
+from .runtime import Runtime, budgets
+from .waiting import Wait
+
+
+class Grant:
+    """On the CPU it has no lease. Its methods are called with the process's lock held."""
+
+    def __init__(self, claim: Claim, lease: HeldLease | None, runtime: Runtime) -> None:
+        self.claim, self.lease, self.runtime = claim, lease, runtime
+        self.nesting = Nesting()
+        #: The place of its own GPU among those that are visible, which is 0 but for a rank.
+        self.place = claim.job.index(claim.own) if claim.own else 0
+        #: Whether a call of `acquire` is being served, which will want the session afterwards.
+        self.has_caller = False
+        self._in_force: object = None
+        self._told_of_threads = False
+
+    def put_in_force(self) -> bool:
+        """Make the pin and the caps agree with the lease. False if they did already."""
+        wanted = self.claim.request, self.lease and budgets(self.claim, self.lease)
+        if self._in_force == wanted:
+            return False
+        self._in_force = None
+        self.runtime.pin_and_cap(self.claim, self.lease)
+        self._in_force = wanted
+        return True
+
+    def recover(self) -> None:
+        """After an error or Ctrl-C, which may have come between the ledger and the caps."""
+        if self.put_in_force() and self.lease:
+            self.claim = self.claim._replace(size=self.lease.record.size)
+            self.lease.announce_size()
+
+    def serve_again(self, asked: Request, timeout: float, caller: Caller) -> None:
+        """A further call of `acquire`. Each of its arguments is honoured or refused."""
+        old, lease = self.claim.request, self.lease
+        self._warn_of_threads(asked)
+        request = old._replace(
+            label=asked.label or old.label,
+            growth=old.growth and asked.growth,
+            mps=old.mps or asked.mps,
+            backends=asked.backends if len(asked.backends) > 1 else old.backends or asked.backends,
+        )
+        size, use = asked.size or self.claim.size, use_at(caller.frame)
+        if lease:
+            with scheduled(lease.machine, asked) as assignment:
+                wanted = within_assignment(asked, asked.size or WHOLE, lease.machine, assignment)
+                held = self.claim.job or lease.cards
+                guards.same_gpus(lease.machine, wanted.count, wanted.devices, held)
+                selecting.check_builds(asked, lease, self.runtime)
+                try:
+                    self.has_caller = True
+                    self._change(request, size if self._is_more(size) else self.claim.size, timeout)
+                finally:
+                    self.has_caller = False
+            if not asked.growth:
+                self.runtime.preallocate(asked._replace(backends=request.backends), self.place)
+        elif not asked.cpu_fallback and (
+            asked.size or asked.count > 1 or asked.devices or asked.mps
+        ):
+            raise NoGpuError(
+                "This process has a session on the CPU, since it found no GPU.",
+                fix="Pass fallback='cpu' to this call as well, if the CPU will do.",
+            )
+        changed = (request.label, request.backends) != (old.label, old.backends)
+        self.nesting.called(size, use, old if changed else None)
+        if use is Use.PLAIN and asked.size:
+            self._change(self.claim.request, self._needed(), timeout)
+
+    def resize(self, size: Size, timeout: float) -> None:
+        if self.lease:
+            request = self.claim.request
+            with scheduled(self.lease.machine, request) as assignment:
+                within_assignment(request, size, self.lease.machine, assignment)
+                self._change(request, size, timeout)
+            self.nesting.fix(size)
+
+    def give_back(self, ended: Hold | None = None) -> None:
+        """Undo what blocks that have ended had added, the latest of them being *ended*."""
+        request, size = self.claim.request, self._needed()
+        if ended and ended.before:
+            request = request._replace(label=ended.before.label, backends=ended.before.backends)
+        with suppress(GpuSessionError):  # Under MPS, for one, the size can no longer change.
+            self._change(request, self.claim.size if self._is_more(size) else size, 0)
+
+    def _change(self, request: Request, size: Size, timeout: float) -> None:
+        old, lease = self.claim, self.lease
+        if lease is None or (request, size) == (old.request, old.size):
+            return
+        if request.mps and (size != old.size or not old.request.mps):
+            self.runtime.check_mps(request, lease.machine, lease.cards)
+        self._resize_lease(lease, size, timeout)
+        before = self.runtime.pin.snapshot()
+        try:
+            self.claim = old._replace(request=request, size=size)
+            self.put_in_force()
+        except IncompatibleError:  # MPS was asked for just now, and cannot be had.
+            self.runtime.pin.revert(before)
+            with suppress(GpuSessionError):
+                self._resize_lease(lease, old.size, 0)
+            self.claim = old
+            raise
+        if request.label != old.request.label:
+            lease.rename(request.label)
+        lease.announce_size()
+
+    def _resize_lease(self, lease: HeldLease, size: Size, timeout: float) -> None:
+        record, uuids = lease.record, tuple(lease.record.parts)
+        if size != record.size and (size := lease.at_least(size)) != record.size:
+            want = Want(size, len(uuids), uuids, "order", record.parent, record.id, record.id)
+            lease.estimate.may_still_hold(record)
+            Wait(lease, want, timeout, Caller()).until_granted()
+
+    def _needed(self) -> Size:
+        return max(self.nesting.needs(), key=self._bytes, default=self.claim.size)
+
+    def _is_more(self, size: Size) -> bool:
+        if size == self.claim.size or self.lease is None:
+            return False
+        if self.lease.record.size.whole or size.whole:
+            return not self.lease.record.size.whole
+        return self._bytes(size) > min(part.budget for part in self.lease.record.parts.values())
+
+    def _bytes(self, size: Size) -> float:
+        offer = self.lease.offer if self.lease else 0
+        return size.nbytes or (size.share * offer if size.share else math.inf)
+
+    def _warn_of_threads(self, asked: Request) -> None:
+        """A helper thread may well use the main thread's session. Rival threads are a mistake."""
+        others, main = self.nesting.other_threads(), threading.main_thread()
+        rivals = others and (asked.size or main not in {*others, threading.current_thread()})
+        if rivals and self.lease and not self._told_of_threads:
+            self._told_of_threads = True
+            console.warn(
+                "Several threads have called acquire(), but a process has only one lease, so they "
+                "share one GPU and one budget. To give each task its own, run them in "
+                "gpusession.Executor."
+            )

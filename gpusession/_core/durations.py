@@ -1,0 +1,45 @@
+"""Lengths of time, as people write and read them."""
+
+import math
+import numbers
+import re
+
+from ..errors import InvalidRequestError
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+\.?\d*|\.\d+) ?([dhms]) ?"
+
+
+def parse_duration(name: str, value: object) -> float:
+    """Seconds, from a number or from text such as ``90s``, ``10m`` or ``1h30m``."""
+    seconds = math.nan
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        seconds = float(value)
+    elif isinstance(value, str) and len(value) < 100:
+        seconds = _from_text(value.strip().lower())
+    if not seconds >= 0:
+        raise InvalidRequestError(
+            f"{name}={value!r} is not a length of time.",
+            fix="Give a number of seconds, or text such as '90s', '10m', '1h30m' or '2d'.",
+        )
+    return seconds
+
+
+def show_duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "?"
+    for unit, smaller in ("dh", "hm", "ms"):
+        whole, rest = divmod(seconds, _UNITS[unit])
+        if whole:
+            return f"{whole:.0f}{unit}{rest // _UNITS[smaller]:02.0f}{smaller}"
+    return f"{seconds // 1:.0f}s"
+
+
+def _from_text(text: str) -> float:
+    parts = re.findall(_PART, text)
+    if re.fullmatch(f"(?:{_PART}){{1,4}}", text) and len({u for _, u in parts}) == len(parts):
+        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,70 @@
+"""One task of an `Executor`, and the ending of its future."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from typing_extensions import override
+
+from .._core.text import LONGEST_LABEL
+from ..errors import GpuSessionError
+from .packing import Piece
+from .worker import Surroundings, Worker
+
+T = TypeVar("T")
+
+
+class TaskFuture(Future[T]):
+    """A callback that exits must not keep the later ones from running."""
+
+    @override
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        def guarded(future: Future[T]) -> None:
+            try:
+                fn(future)
+            except BaseException:
+                if threading.current_thread() is threading.main_thread():
+                    raise  # Ctrl-C or an exit is meant for the program.
+                logging.getLogger("concurrent.futures").exception("a callback of %r raised", future)
+
+        super().add_done_callback(guarded)
+
+
+@dataclass(eq=False)
+class Task:
+    future: Future[Any]
+    name: str
+    call: list[Piece]
+    surroundings: Surroundings
+    #: When its wait for a GPU is over, by the monotonic clock.
+    deadline: float
+    worker: Worker | None = None
+    #: Whether its worker has been told to claim, and whether that stands in line.
+    begun: bool = False
+    in_line: bool = False
+    #: Once it has answered, when its process must be gone.
+    exit_by: float | None = None
+
+    def settle(self, outcome: Callable[[], Any]) -> None:
+        """Give the future what *outcome* returns or raises. Both can run the user's code."""
+        with suppress(InvalidStateError):  # The user has set it themselves.
+            try:
+                result = outcome()
+            except Exception as error:
+                self.future.set_exception(error)
+            except BaseException as error:  # It would end the caller that asks for the result.
+                problem = GpuSessionError(f"Unpickling the task's result raised {error!r}.")
+                self.future.set_exception(problem)
+            else:
+                self.future.set_result(result)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))[:LONGEST_LABEL]
