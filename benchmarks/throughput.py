@@ -32,10 +32,10 @@ def by_hand(lab, at_once):
 
 def step_cost(lab):
     """In one process, taking turns: two processes differ by more than is to be measured."""
-    job = lab.process()
+    job = lab.process(GPUSESSION_IDLE="20s")  # With this it looks for work every second.
     job(IMPORT + "acquire(0.5); training.train(300); current().release()")
     plain, leased = [], []
-    for _ in range(24):  # Each run is long enough for the watcher to look once.
+    for _ in range(16):  # Each run is long enough for the watcher to look once.
         plain.append(sum(job(TURN_OFF + "training.train(800)")[1:]))
         leased.append(sum(job("with acquire(0.5): times = training.train(800)\ntimes")[1:]))
     job.kill()
