@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container
-from contextlib import suppress
 from typing import Any
 
 if sys.platform == "win32":
@@ -68,13 +67,16 @@ class Descriptor:
     def close(self) -> None:
         with LOCK:
             try:
-                self.unlock()  # A command may have left its copy with a background process.
+                if self._locked:  # A command may have left its copy with a background process.
+                    self.unlock()
             finally:
                 self._drop()
 
     def _drop(self) -> None:
-        with suppress(OSError, IndexError):
-            list(map(os.close, map(list.pop, [self._fds])))
+        try:  # noqa: SIM105 (`suppress` would double the cost of reading the ledger.)
+            next(map(os.close, iter(self._fds.pop, None)))
+        except (OSError, IndexError):
+            pass
         _open.pop(self, None)
 
 

@@ -8,13 +8,20 @@ from .card import FRAMEWORKS
 
 START = FRAMEWORKS["cupy"] + "product()\n"
 WORK = START + "while True: product(); time.sleep({})"
+BURSTS = """
+while True:
+    end = time.monotonic() + 0.2
+    while time.monotonic() < end:
+        product()
+    time.sleep(2)
+"""
 
 
 def test_idle_and_busy_leases_of_a_process_and_of_a_child_of_run(lab):
     lab.env["GPUSESSION_IDLE"] = "5s"
     run = sys.executable, "-m", "gpusession", "run", "--mem", "2G", "--label"
     lab.holder("'2GiB', label='busy'").start(WORK.format(0))
-    lab.holder("'2GiB', label='one small kernel in 2 s'").start(WORK.format(2))
+    lab.holder("'2GiB', label='now and then'").start(START + BURSTS)
     lab.process(prefix=(*run, "busy child", "--")).start(WORK.format(0.01))
     resting = [lab.holder("'2GiB', label='idle'"), lab.process(prefix=(*run, "idle child", "--"))]
     for job in [job.start(START) for job in resting]:
