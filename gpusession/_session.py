@@ -15,7 +15,7 @@ from ._caps.frameworks import ADAPTERS
 from ._claim.caller import Caller
 from ._claim.grant import Grant
 from ._claim.lease import HeldLease
-from ._claim.nesting import Use
+from ._claim.nesting import Use, use_at
 from ._claim.process import PROCESS, Phase, State
 from ._claim.resolving import Claim, resolve, scheduled
 from ._claim.runtime import budgets, runtime_for
@@ -100,6 +100,11 @@ def open_session(request: Request, caller: Caller) -> Session:
         session: Session = PROCESS.state.session
         return session
 
+    grant, session = PROCESS.state.grant, current()
+    if session and grant and grant.lease and grant.lease.wait and request == parse_request():
+        # Another thread is waiting to grow, which need not hold up a call that changes nothing.
+        grant.nesting.called(None, use_at(caller.frame))
+        return session
     return PROCESS.exclusively(serve, math.inf if request.timeout is None else request.timeout)
 
 

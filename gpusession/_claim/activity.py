@@ -24,9 +24,13 @@ class Activity:
         self._period = min(limit / 20, 3)
         #: It allows for the time until the next sample, so that a busy lease never looks idle.
         self.idle_after = limit + self._period + 2 if limit < 2**32 else None
-        self._sampled = self.last_work = time.time()
+        self.start()
         self._memory: object = None
-        self._told = False
+        self._told = self._message_waits = False
+
+    def start(self) -> None:
+        """The time that was spent in the queue does not count."""
+        self._sampled = self.last_work = time.time()
 
     def may_be_working(self, lease: Lease) -> bool:
         """Called once a second. True if a new sample shows work, or cannot rule it out."""
@@ -37,8 +41,8 @@ class Activity:
         if self._has_worked(lease, since):
             self.last_work, self._told = now, False
             return True
-        if now - self.last_work > self.idle_after and not self._told:
-            self._told = True
+        if now - self.last_work > self.idle_after and not self._told and not self._message_waits:
+            self._told = self._message_waits = True
             _at_next_cell(lambda: self._tell(lease.id))
         return False
 
@@ -62,6 +66,9 @@ class Activity:
         return worked
 
     def _tell(self, lease_id: str) -> None:
+        self._message_waits = False
+        if not self._told:  # It has worked again since.
+            return
         snapshot, _ = self._machine.glance(self._machine.uuids)
         for lease in (lease for lease in snapshot.leases if lease.id == lease_id):
             kept_out = queue.kept_out_by(lease_id, snapshot.waiters, accounting.rooms(snapshot))

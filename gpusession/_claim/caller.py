@@ -31,7 +31,9 @@ def program_name() -> str:
             os.getenv("JPY_SESSION_NAME"),
         )
         return os.path.basename(str(next(filter(None, paths), "notebook")))
-    if module := getattr(main.get("__spec__"), "name", "").removesuffix("__main__").rstrip("."):
+    module = getattr(main.get("__spec__"), "name", "").removesuffix("__main__").rstrip(".")
+    if module and "loky" not in module.split("."):
         return str(module)
-    script = os.path.basename(str(main.get("__file__") or ""))
-    return script if script and not script.startswith("<") else "python"
+    # One of joblib's workers runs a module of its own, but has its parent's arguments.
+    script = os.path.basename(str(sys.argv[0] if module else main.get("__file__") or ""))
+    return script if script and not script.startswith(("<", "-")) else "python"

@@ -69,8 +69,6 @@ class Grant:
                     self._change(request, size if self._is_more(size) else self.claim.size, timeout)
                 finally:
                     self.has_caller = False
-            if not asked.growth:
-                self.runtime.preallocate(asked._replace(backends=request.backends), self.place)
         elif not asked.cpu_fallback and (
             asked.size or asked.count > 1 or asked.devices or asked.mps
         ):
@@ -78,10 +76,11 @@ class Grant:
                 "This process has a session on the CPU, since it found no GPU.",
                 fix="Pass fallback='cpu' to this call as well, if the CPU will do.",
             )
-        changed = (request.label, request.backends) != (old.label, old.backends)
-        self.nesting.called(size, use, old if changed else None)
+        self.nesting.called(asked.size, use, id(caller.frame), None if request == old else old)
         if use is Use.PLAIN and asked.size:
             self._change(self.claim.request, self._needed(), timeout)
+        if not asked.growth:
+            self.runtime.preallocate(request, self.place)
 
     def resize(self, size: Size, timeout: float) -> None:
         if self.lease:
@@ -89,13 +88,13 @@ class Grant:
             with scheduled(self.lease.machine, request) as assignment:
                 within_assignment(request, size, self.lease.machine, assignment)
                 self._change(request, size, timeout)
-            self.nesting.fix(size)
+            self.nesting.resized(size)
 
     def give_back(self, ended: Hold | None = None) -> None:
         """Undo what blocks that have ended had added, the latest of them being *ended*."""
         request, size = self.claim.request, self._needed()
         if ended and ended.before:
-            request = request._replace(label=ended.before.label, backends=ended.before.backends)
+            request = ended.before._replace(mps=request.mps)  # A client of MPS cannot leave it.
         with suppress(GpuSessionError):  # Under MPS, for one, the size can no longer change.
             self._change(request, self.claim.size if self._is_more(size) else size, 0)
 

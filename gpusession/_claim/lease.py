@@ -78,6 +78,7 @@ class HeldLease:
             within = verdict.rooms[next(iter(parts))].within
             since = max(now, within.since + 0.001) if within else now
             lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
+            self.activity.start()
             lease = lease._replace(idle_after=self.activity.idle_after, watcher=os.getpid())
             self.entry = Entry(self.machine.ledger.location, lease)
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]

@@ -16,9 +16,8 @@ from .._core.sizes import Size
 _UNDECIDED = 1.0
 _ENTERS = ("SETUP_WITH", "BEFORE_WITH")
 #: Python 3.14 begins a `with` by copying its object.
-_HANDS_ON = (*_ENTERS, "COPY", "RETURN_VALUE", "YIELD_VALUE")
+_HANDS_ON = (*_ENTERS, "COPY", "YIELD_VALUE")
 _DROPS = ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1", "LOAD_ATTR", "LOAD_METHOD")
-_STORES = ("STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 
 
 class Use(enum.Enum):
@@ -33,12 +32,12 @@ class Hold(NamedTuple):
     """A block, or a call that a block may yet take up."""
 
     thread: threading.Thread
-    size: Size
-    #: The request as it was before the call, if the call changed its label or its split.
+    size: Size | None
+    #: The request as it was before the call, if the call changed it.
     before: Request | None = None
     #: When a call stops waiting for its block.
     expires: float = math.inf
-    #: The id of the frame that has entered a block.
+    #: The id of the frame that has made the call, or entered the block.
     frame: int = 0
 
 
@@ -61,34 +60,30 @@ class Nesting:
         holders = {*self._plain, *(block.thread for block in list(self._blocks))}
         return {thread for thread in holders if thread.is_alive()} - {threading.current_thread()}
 
-    def called(self, size: Size, use: Use, before: Request | None = None) -> None:
-        """*size* is what the call asked for, or else the session's present size."""
+    def called(
+        self, size: Size | None, use: Use, frame: int = 0, before: Request | None = None
+    ) -> None:
         thread = threading.current_thread()
-        if earlier := self._calls.pop(thread, None):
-            self.fix(earlier.size, thread)
-        if use is Use.PLAIN:
-            self.fix(size, thread)
-        else:
-            expires = math.inf if use is Use.BLOCK else time.monotonic() + _UNDECIDED
-            self._calls[thread] = Hold(thread, size, before, expires)
+        # One that was meant for a block has been cut off from it by Ctrl-C, and counts for nothing.
+        if (earlier := self._calls.pop(thread, None)) and earlier.expires < math.inf:
+            self._make_plain(earlier)
+        expires = math.inf if use is Use.BLOCK else time.monotonic() + _UNDECIDED
+        call = Hold(thread, size, before, expires, frame)
+        self._make_plain(call) if use is Use.PLAIN else self._calls.update({thread: call})
         if not self._inside(thread):
             self._plain.append(thread)
 
-    def fix(self, size: Size, thread: threading.Thread | None = None) -> None:
-        """From now on the session has this size, also in the blocks of *thread*, or of all."""
+    def resized(self, size: Size) -> None:
         self._base = size
-        if thread is None:
-            self._calls.clear()
-        for block in list(self._blocks):
-            if thread in (None, block.thread):
-                self._blocks.append(block._replace(size=size))
-                self._blocks.remove(block)
+        self._calls.clear()
+        self._resize_blocks(size, list(self._blocks))
 
     def enter(self, size: Size, frame: FrameType) -> None:
-        """*size* is the session's present size, which a block that made no call keeps."""
+        """*size* is the session's present size, which a block that asked for none keeps."""
         thread = threading.current_thread()
         outermost = not self._inside(thread)
-        self._blocks.append(self._calls.get(thread, Hold(thread, size))._replace(frame=id(frame)))
+        call = self._calls.get(thread, Hold(thread, size))
+        self._blocks.append(call._replace(size=call.size or size, frame=id(frame)))
         self._calls.pop(thread, None)
         if outermost and self._plain:
             self._plain.remove(thread if thread in self._plain else self._plain[-1])
@@ -106,9 +101,20 @@ class Nesting:
         for call in list(self._calls.values()):
             if time.monotonic() > call.expires:
                 self._calls.pop(call.thread, None)
-                self.fix(call.size, call.thread)
+                self._make_plain(call)
         holds = [*self._calls.values(), *self._blocks]
-        return [hold.size for hold in holds] + ([self._base] if self._base else [])
+        return [hold.size for hold in holds if hold.size] + ([self._base] if self._base else [])
+
+    def _make_plain(self, call: Hold) -> None:
+        """It can shrink a block in whose own body it stands, but not one further up."""
+        if call.size:
+            self._base = call.size
+            self._resize_blocks(call.size, [b for b in list(self._blocks) if b.frame == call.frame])
+
+    def _resize_blocks(self, size: Size, blocks: list[Hold]) -> None:
+        for block in blocks:
+            self._blocks.append(block._replace(size=size))
+            self._blocks.remove(block)
 
     def _inside(self, thread: threading.Thread) -> bool:
         return any(block.thread is thread for block in list(self._blocks))
@@ -132,11 +138,18 @@ def _use_after(code: CodeType, offset: int) -> Use | None:
         return Use.PLAIN if code.co_name == "<module>" else None
     if first.opname in _ENTERS:
         return Use.BLOCK
-    if first.opname in _STORES:
-        for before, load, after in zip([first, *rest], rest, rest[1:], strict=False):
-            by_hand = before.argval == "enter_context" or after.argval == "__enter__"
-            handed_on = by_hand or after.opname in _HANDS_ON
-            if load.argval == first.argval and handed_on:
-                return Use.UNKNOWN
+    if first.opname.startswith("LOAD_") and rest[0].opname == "STORE_ATTR":
+        return Use.UNKNOWN if code.co_name == "__enter__" else Use.PLAIN
+    if first.opname.startswith("STORE_"):
+        # Python 3.13 joins a store and the next load into one step, which has both names.
+        name = first.argval[0] if isinstance(first.argval, tuple) else first.argval
+        for before, load, after in zip([first, first, *rest], [first, *rest], rest, strict=False):
+            loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+            if "LOAD_" in load.opname and loaded == (name,):
+                by_hand = before.argval == "enter_context" or after.argval == "__enter__"
+                if by_hand or after.opname in _HANDS_ON:
+                    return Use.UNKNOWN
+                if after.opname == "RETURN_VALUE" and code.co_name != "<module>":
+                    return None
         return Use.PLAIN
     return Use.PLAIN if first.opname in _DROPS and first.argval != "__enter__" else Use.UNKNOWN

@@ -29,9 +29,9 @@ _RECHECK = 1.0
 #: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
 _SOON = 0.01
 _OWN_POOL = (
-    "Other workers of this process's own pool hold the room. A worker keeps its lease after its "
-    "task has ended, unless the task uses `with gpusession.acquire(...)`. gpusession.Executor also "
-    "frees what a task leaves on the GPU."
+    "Other workers of this process's own pool hold the room. If their tasks do not already use "
+    "`with gpusession.acquire(...)`, they will keep it for good. gpusession.Executor also frees "
+    "what a task leaves on the GPU."
 )
 
 
@@ -220,7 +220,7 @@ class Wait:
         # Settling is our own doubt, not a lack of room, so even `timeout=0` sits it out.
         if not self._overdue(by=3 * SETTLE if _settling(verdict) else 0):
             return
-        waited = f"within {self._timeout:g} s" if self._timeout else "right now"
+        waited = f"within {round(self._timeout, 3):g} s" if self._timeout else "right now"
         raise AcquireTimeoutError(
             f"There is no room for {self._asked} {waited}.",
             reasons.explain(verdict.rooms, verdict.fits, self._me.want),

@@ -13,6 +13,7 @@ from .probe import Probe
 
 #: Programs that only start the command that follows them.
 _WRAPPERS = ("env", "ionice", "nice", "nohup", "numactl", "stdbuf", "taskset", "time", "timeout")
+_OWN_MODULE = r"(?!torch\.distributed|cProfile|pdb|debugpy|coverage|accelerate)[\w.]+"
 _PYTHONS = r"python|torchrun|accelerate|uv|conda|poetry|pixi"
 
 
@@ -79,7 +80,7 @@ def label(words: list[str]) -> str:
         start = next(programs, 0)
     program, arguments = names[start], words[start + 1 :]
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if word == "-m" and re.fullmatch(r"[\w.]+", following) and re.match(_PYTHONS, program):
+        if word == "-m" and re.fullmatch(_OWN_MODULE, following) and re.match(_PYTHONS, program):
             return f"{program} -m {following}"
         if re.fullmatch(r"[^\s=]+\.(py|sh|ipynb|R|jl)", word):
             return f"{program} {os.path.basename(word)}"

@@ -16,9 +16,8 @@ from .._claim.process import PROCESS
 from .._core.request import Request
 from .._os.threads import Background
 from ..errors import AcquireTimeoutError, GpuSessionError
-from . import packing
-from .messages import Call, Ended, Ready, Refused, Returned, Waiting
-from .task import Task
+from .messages import Ended, Ready, Refused, Returned, Waiting
+from .task import SETTLING_THREAD, Task
 from .worker import Worker
 
 #: Workers in line at one time. With only one, each would start only after the last one's grant.
@@ -178,7 +177,7 @@ class Dispatcher:
             self._waiting.remove(task)
         if _start(task):
             self._running.append(task)
-            worker.channel.tell(Call(packing.join(task.call)))
+            worker.call(task.call)
             task.call = []
         else:
             worker.end()
@@ -220,7 +219,9 @@ class Dispatcher:
             self._settling.remove(thread)
             self.wake()
 
-        self._settling.append(thread := threading.Thread(target=settle, daemon=True))
+        self._settling.append(
+            thread := threading.Thread(target=settle, name=SETTLING_THREAD, daemon=True)
+        )
         try:
             thread.start()
         except RuntimeError:  # The interpreter is shutting down.

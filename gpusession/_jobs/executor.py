@@ -7,6 +7,7 @@ import concurrent.futures
 import math
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -86,6 +87,7 @@ class Executor(concurrent.futures.Executor):
         _dispatchers[self._dispatcher] = os.getpid()
         self._packer = Packer()
         self._surroundings: Surroundings | None = None
+        self._callbacks = threading.RLock()
         self._closed = False
 
     @override
@@ -94,7 +96,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         if _dispatchers[self._dispatcher] != os.getpid():
             raise RuntimeError("an Executor cannot be used in a forked child; make one there")
-        future: Future[T] = TaskFuture()
+        future: Future[T] = TaskFuture(self._callbacks)
         try:
             call = self._packer.pack(fn, args, kwargs)
         except Exception as error:
@@ -107,7 +109,7 @@ class Executor(concurrent.futures.Executor):
         if self._surroundings == now:
             now = self._surroundings  # A thousand tasks need only one copy.
         self._surroundings = now
-        future.add_done_callback(lambda _: self._dispatcher.wake())
+        Future.add_done_callback(future, lambda _: self._dispatcher.wake())
         deadline = time.monotonic() + self._timeout
         self._dispatcher.add(Task(future, name_of(fn), call, now, deadline))
         return future
@@ -123,6 +125,7 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """As in the standard library, but *timeout* can also be text such as ``"2h"``."""
         seconds = parse_duration("timeout", timeout) if isinstance(timeout, str) else timeout
+        seconds = None if seconds == math.inf else seconds
         return super().map(fn, *iterables, timeout=seconds, chunksize=chunksize, **options)
 
     @override

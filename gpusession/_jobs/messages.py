@@ -4,7 +4,7 @@ The launcher sends `Start`. The worker answers with any number of `Waiting`, and
 or `Refused`. The launcher sends a `Call`, and the worker answers with `Returned` or `Raised`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -38,21 +38,18 @@ class Ready(Message):
 
 @dataclass
 class Call(Message):
-    #: As `packing` writes it.
-    pickled: bytes
+    """The parcel holds it, as `packing` writes it."""
+
     #: Whether the function is to get the worker's `Channel` as a first argument.
     with_channel: bool = False
 
 
-@dataclass
 class Returned(Message):
-    pickled: bytes
+    """The parcel holds the pickled result."""
 
 
-@dataclass
 class Raised(Message):
-    pickled: bytes
-    traceback: str
+    """The parcel holds a pickled pair: the pickled exception, and its traceback as text."""
 
 
 class Refused(Raised):
@@ -61,6 +58,28 @@ class Refused(Raised):
 
 class Ended(Message):
     """The other side has gone."""
+
+
+class Parcel:
+    """A file that both sides have open. Through a socket, a large value would block its sender
+    for as long as the other side is stopped, and so keep the lease.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.descriptor = Descriptor(int, fd)
+
+    def put(self, pieces: Iterable[bytes]) -> None:
+        with open(self.descriptor.fd, "r+b", closefd=False) as file:
+            file.seek(0)
+            file.truncate()
+            file.writelines(pieces)
+
+    def take(self) -> bytes:
+        with open(self.descriptor.fd, "r+b", closefd=False) as file:
+            file.seek(0)
+            data = file.read()
+            file.truncate(0)
+            return data
 
 
 class Channel(Connection):

@@ -3,7 +3,7 @@
 import io
 import pickle
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -21,6 +21,7 @@ class Packer:
 
     def __init__(self, pickler: type[pickle.Pickler] = cloudpickle.CloudPickler) -> None:
         self._pickler = pickler
+        self._large: set[object] = set()
         self._by_content: weakref.WeakValueDictionary[bytes, Piece] = weakref.WeakValueDictionary()
         #: The latest piece with each sample. Comparing with it is far quicker than hashing.
         self._by_sample: weakref.WeakValueDictionary[bytes, Piece] = weakref.WeakValueDictionary()
@@ -28,12 +29,19 @@ class Packer:
     def pack(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Piece]:
+        things: dict[object, Any] = dict([(None, function), *enumerate(args), *kwargs.items()])
+        # What was large last time goes first and by itself, so that it is numbered and cut in the
+        # same way again. It is one pickler, so an object that is passed twice is still one object.
+        large = [place for place in things if place in self._large]
+        order = [*large, *(place for place in things if place not in large)]
         pieces = _Sink(self._share)
+        pieces.write(pickle.dumps((order, len(args), list(kwargs))))
         pickler = self._pickler(pieces, pickle.HIGHEST_PROTOCOL)
-        # One by one, so that a large argument is cut in the same places whatever stands before it.
-        # It is the same pickler, so an object that is passed twice is still one object.
-        for thing in ((len(args), list(kwargs)), function, *args, *kwargs.values()):
-            pickler.dump(thing)
+        for place in order:
+            before = len(pieces)
+            pickler.dump(things[place])
+            if sum(len(piece.data) for piece in pieces[before:]) > _LARGEST_PIECE // 16:
+                self._large.add(place)
         return pieces
 
     def _share(self, data: memoryview) -> Piece:
@@ -55,11 +63,9 @@ class _Sink(list[Piece]):
         self.extend(self._share(view[start : start + _LARGEST_PIECE]) for start in starts)
 
 
-def join(pieces: Iterable[Piece]) -> bytes:
-    return b"".join(piece.data for piece in pieces)
-
-
 def unpack(packed: bytes) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-    load = pickle.Unpickler(io.BytesIO(packed)).load
-    count, names = load()
-    return load(), [load() for _ in range(count)], {name: load() for name in names}
+    stream = io.BytesIO(packed)
+    order, count, names = pickle.load(stream)
+    load = pickle.Unpickler(stream).load
+    things = {place: load() for place in order}
+    return things[None], [things[n] for n in range(count)], {name: things[name] for name in names}

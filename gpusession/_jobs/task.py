@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,16 +17,23 @@ from .packing import Piece
 from .worker import Surroundings, Worker
 
 T = TypeVar("T")
+SETTLING_THREAD = "gpusession-result"
 
 
 class TaskFuture(Future[T]):
-    """A callback that exits must not keep the later ones from running."""
+    """Callbacks take turns, and one that exits does not keep the later ones from running."""
+
+    def __init__(self, turns: AbstractContextManager[object]) -> None:
+        super().__init__()
+        self._turns = turns
 
     @override
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         def guarded(future: Future[T]) -> None:
             try:
-                fn(future)
+                ours = threading.current_thread().name == SETTLING_THREAD
+                with self._turns if ours else nullcontext():
+                    fn(future)
             except BaseException:
                 if threading.current_thread() is threading.main_thread():
                     raise  # Ctrl-C or an exit is meant for the program.

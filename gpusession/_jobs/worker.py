@@ -6,7 +6,8 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from .._core.request import Request
 from .._os.descriptors import Descriptor
 from ..errors import GpuSessionError
 from .child import Child, ending
-from .messages import Channel, Message, Raised, Returned, Start
+from .messages import Call, Channel, Message, Parcel, Raised, Returned, Start
+from .packing import Piece
 
 _MAIN = """
 import sys
@@ -55,9 +57,12 @@ class Worker:
             self.channel = Channel(ours.detach())
             # Nothing is written to this pipe. The kernel kills the worker when it closes.
             watched, held = os.pipe()
-            self._lifeline = Descriptor(int, held)
+            self._descriptors = [self.channel.descriptor, Descriptor(int, held)]
             try:
-                fds, home = (theirs.fileno(), watched), Path(__file__).absolute().parents[2]
+                self._parcel = Parcel(_nameless_file())
+                self._descriptors.append(self._parcel.descriptor)
+                fds = theirs.fileno(), watched, self._parcel.descriptor.fd
+                home = Path(__file__).absolute().parents[2]
                 words = [sys.executable, "-c", _MAIN, *map(str, [home, *fds])]
                 self.child = Child.detached(
                     words, env=surroundings.env, cwd=surroundings.folder, pass_fds=fds
@@ -72,10 +77,14 @@ class Worker:
     def begin(self, request: Request | None) -> None:
         self.channel.tell(Start(request, self._surroundings.path, self._surroundings.argv))
 
+    def call(self, pieces: Iterable[Piece], *, with_channel: bool = False) -> None:
+        self._parcel.put(piece.data for piece in pieces)
+        self.channel.tell(Call(with_channel))
+
     def hear(self) -> Message:
         message = self.channel.hear()
         if isinstance(message, Returned | Raised):
-            self._answer = message
+            self._answer, self._content = message, self._parcel.take()
         return message
 
     def end(self) -> None:
@@ -90,15 +99,23 @@ class Worker:
             how = ending(self.child.wait(0) or 0)
             raise GpuSessionError(f"The task's process (pid {pid}) {how}.")
         if isinstance(answer, Returned):
-            return pickle.loads(answer.pickled)
+            return pickle.loads(self._content)
+        pickled, text = pickle.loads(self._content)
         try:
-            error = pickle.loads(answer.pickled)
+            error = pickle.loads(pickled)
         except BaseException:  # Unpickling runs the user's code, which may even exit.
             error = None
         if not isinstance(error, Exception):
-            error = GpuSessionError(f"The task raised {answer.traceback.strip().splitlines()[-1]}")
-        raise error from RemoteTraceback(f"in process {pid}:\n{answer.traceback}")
+            error = GpuSessionError(f"The task raised {text.strip().splitlines()[-1]}")
+        raise error from RemoteTraceback(f"in process {pid}:\n{text}")
 
     def _close(self) -> None:
-        self.channel.descriptor.close()
-        self._lifeline.close()
+        for descriptor in self._descriptors:
+            descriptor.close()
+
+
+def _nameless_file() -> int:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return os.memfd_create("gpusession")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

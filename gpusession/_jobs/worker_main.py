@@ -6,6 +6,7 @@ Packages that a task might also use are imported only once the launcher's `sys.p
 import faulthandler
 import fcntl
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -18,7 +19,7 @@ from .._claim.process import PROCESS
 from .._os import processes
 from .._session import open_session
 from ..errors import GpuSessionError
-from .messages import Call, Channel, Raised, Ready, Refused, Returned, Start, Waiting
+from .messages import Call, Channel, Parcel, Raised, Ready, Refused, Returned, Start, Waiting
 
 assert sys.platform != "win32"
 
@@ -44,14 +45,14 @@ class _Launcher(Caller):
         return processes.stat(os.getppid()).stopped
 
 
-def main(channel_fd: int, lifeline: int) -> None:
-    for fd in (channel_fd, lifeline):
+def main(channel_fd: int, lifeline: int, parcel_fd: int) -> None:
+    for fd in (channel_fd, lifeline, parcel_fd):
         os.set_inheritable(fd, False)
     _die_with_launcher(lifeline)
     faulthandler.enable()  # A crash then says where.
     PROCESS.is_worker = True
     # It stays open to the end, since its closing is how the launcher knows that we are gone.
-    channel = Channel(channel_fd)
+    channel, parcel = Channel(channel_fd), Parcel(parcel_fd)
     start = channel.hear()
     if not isinstance(start, Start):
         return
@@ -65,13 +66,14 @@ def main(channel_fd: int, lifeline: int) -> None:
                 session.release()
                 session = open_session(start.request, launcher)
     except Exception as error:
-        channel.tell(Refused(*_describe(error)))
+        parcel.put([_describe(error)])
+        channel.tell(Refused())
         return
     if isinstance(call := channel.hear(), Call):
-        _answer(call, channel)
+        _answer(call, channel, parcel)
 
 
-def _answer(call: Call, channel: Channel) -> None:
+def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
     import cloudpickle
 
     from . import packing
@@ -79,30 +81,31 @@ def _answer(call: Call, channel: Channel) -> None:
     pid = os.getpid()
     answer: Returned | Raised
     try:
-        function, args, kwargs = packing.unpack(call.pickled)
+        function, args, kwargs = packing.unpack(parcel.take())
         first = [channel] if call.with_channel else []
-        answer = Returned(cloudpickle.dumps(function(*first, *args, **kwargs)))
+        answer, content = Returned(), cloudpickle.dumps(function(*first, *args, **kwargs))
     except BaseException as error:
         if os.getpid() != pid:  # A child that the task forked, on its way out.
             raise
-        answer = Raised(*_describe(error))
+        answer, content = Raised(), _describe(error)
     if os.getpid() == pid:
         for stream in (sys.stdout, sys.__stdout__):
             with suppress(BaseException):  # The task may have closed it, or put anything there.
                 stream.flush()  # type: ignore[union-attr]
+        parcel.put([content])
         channel.tell(answer)
 
 
-def _describe(error: BaseException) -> tuple[bytes, str]:
+def _describe(error: BaseException) -> bytes:
     import cloudpickle
 
     text = "".join(traceback.format_exception(error))
     if not isinstance(error, Exception):  # SystemExit must not end the caller.
         error = GpuSessionError(f"The task raised {error!r}.")
     try:
-        return cloudpickle.dumps(error), text
+        return pickle.dumps((cloudpickle.dumps(error), text))
     except BaseException:
-        return b"", text
+        return pickle.dumps((b"", text))
 
 
 def _die_with_launcher(lifeline: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from .._core.accounting import CLEAR_UP
 from .._core.model import Lease, Part, Waiter
+from .._os import processes
 from .._os.files import Location, out_of_resources
 from .._os.native import Folder, system
 from . import byte_locks, records
@@ -116,10 +117,12 @@ def _with_idleness(lease: Lease, last_work: float) -> Lease:
     """A holder touches its entry while it works, so one that is stopped falls idle by itself."""
     if lease.idle_after is None or time.time() - last_work <= lease.idle_after:
         return lease
-    # A command goes on when its `gpusession run` is killed, and then nobody watches it.
-    handed_on = lease.holder is not None and lease.watcher != lease.holder.pid
-    unwatched = handed_on and system.on_host() and not system.exists(lease.watcher or 0)
-    return lease if unwatched else lease._replace(idle_since=last_work)
+    # A command goes on when its `gpusession run` is killed or stopped, and then nobody watches it.
+    pid, watcher = lease.holder.pid if lease.holder else 0, lease.watcher or 0
+    if watcher != pid and system.on_host() and not processes.stat(pid).stopped:  # noqa: SIM102
+        if not system.exists(watcher) or processes.stat(watcher).stopped:
+            return lease
+    return lease._replace(idle_since=last_work)
 
 
 def _unreadable(name: Name, uuids: Collection[str]) -> Lease:

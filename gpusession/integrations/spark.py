@@ -18,7 +18,7 @@ import cloudpickle
 from .. import _schedulers
 from .._claim.process import PROCESS
 from .._jobs import packing
-from .._jobs.messages import Call, Channel, Ended, Message, Ready
+from .._jobs.messages import Channel, Ended, Message, Ready
 from .._jobs.worker import Surroundings, Worker
 from .._schedulers.spark import AMOUNT, Spark
 from ..errors import GpuSessionError, InvalidRequestError
@@ -79,14 +79,14 @@ class _Task:
         """Yields whether the result is a stream, with the result if not; and then the stream."""
         sent = [_Pull(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
         arguments = self._function, sent, kwargs, self._amount, _state()
-        call = packing.join(packing.Packer(_Pickler).pack(_serve, arguments, {}))
+        call = packing.Packer(_Pickler).pack(_serve, arguments, {})
         worker, streams = Worker(Surroundings.now(PROCESS.pin.environment.without_changes())), False
         worker.begin(None)
         PROCESS.delegate = worker.child.pid
         try:
             while not isinstance(message := worker.hear(), Ended):
                 if isinstance(message, Ready):
-                    worker.channel.tell(Call(call, with_channel=True))
+                    worker.call(call, with_channel=True)
                 elif isinstance(message, _Pull):
                     worker.channel.tell(_Items(_dumps(_batch(args[message.position]))))
                 elif isinstance(message, _Items):

@@ -73,3 +73,13 @@ def test_where_work_cannot_be_measured_a_lease_is_busy(build):
 def test_a_bad_setting_is_refused(build):
     with pytest.raises(InvalidRequestError, match="GPUSESSION_IDLE='soon' is not a length of time"):
         build(1).holder(GPUSESSION_IDLE="soon")
+
+
+def test_time_in_the_queue_is_not_idle_time(build):
+    lab = build(1)
+    holder, waiter = lab.holder(**SOON), lab.waiter(**SOON)
+    eventually(lambda: "has been idle" in holder.said)
+    holder.kill()
+    waiter.result()
+    waiter("time.sleep(1.3)")
+    assert "has been idle" not in waiter.said

@@ -155,3 +155,18 @@ def test_while_a_fork_waits_for_our_thread(build):
             os._exit(current() is not None)
         os.waitpid(pid, 0)[1], [thread.name for thread in threading.enumerate()]
     """) == (0, ["MainThread", "gpusession"])
+
+
+def test_an_interrupted_inner_block_does_not_shrink_the_lease_later(build):
+    job = build(1).process()
+    assert job(
+        TRIAL
+        + """
+dev, sizes = acquire("20GiB"), set()
+for number in lines_of(lambda: block("2GiB")):
+    interrupted_at(number, lambda: block("2GiB"))
+    block("2GiB")
+    sizes.add(dev.memory // GiB if current() else None)
+sizes
+"""
+    ) == {20}

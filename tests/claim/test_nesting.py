@@ -55,7 +55,11 @@ def test_a_plain_call_and_a_resize_do_shrink_it(build):
     job = build(1).holder("'20GiB'")
     job(HELPERS)
     assert job("dev = acquire('12GiB'); leased()") == 12
-    assert job("dev = returned('10GiB'); leased()") == 10
+    assert job("dev = returned('11GiB'); leased()") == 11
+    assert job("stored('10GiB'); leased()") == 10
+    assert job("leased.dev = acquire('9GiB'); leased()") == 9
+    assert job("def size(): d = acquire('7GiB'); return d.memory\nsize()") == 7 * GiB
+    assert job("with acquire('20GiB'): dev = acquire()\nleased()") == 7
     assert job("with acquire('16GiB'): dev.resize('8GiB')\nleased()") == 8
     assert job("acquire('12GiB')\nwith dev: pass\nleased()") == 12
     job("sessions = [acquire('4GiB')]")  # Only time can tell that no block takes this one up.
@@ -148,7 +152,7 @@ while not status().queue:
 def test_a_release_does_not_wait_for_another_threads_resize(build, ending):
     lab = build(1)
     neighbour, job = lab.holder("'8GiB'"), lab.process()
-    job(GROWER + "with dev: pass")
+    job(GROWER + "with dev, acquire(): pass")
     assert job(f"{ending}; current()") is None
     assert [lease["pid"] for lease in lab.leases()] == [neighbour.pid]
     with pytest.raises(InvalidRequestError, match="released while"):
@@ -165,3 +169,15 @@ def test_a_signal_handler_can_release_during_a_resize(build):
     with pytest.raises(InvalidRequestError, match="released while"):
         job.result()
     assert (len(lab.leases()), lab.status()["queue"]) == (1, [])
+
+
+def test_a_helpers_plain_call_does_not_shrink_its_callers_block(build):
+    assert build(1).process()(f"""{HELPERS}
+def helper():
+    acquire("2GiB")
+with acquire("20GiB"):
+    sizes = [(helper(), leased())[1]]
+    acquire("8GiB")
+    sizes.append(leased())
+sizes
+""") == [20, 8]

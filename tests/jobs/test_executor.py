@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from gpusession import AcquireTimeoutError, Executor, InvalidRequestError, NoGpuError
+from gpusession._jobs.packing import Packer, unpack
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -317,8 +318,8 @@ with Executor(0.5) as pool:
 def test_a_fault_of_the_executor_itself_ends_every_future(build):
     lab = build(1)
     errors = lab.process()(f"""{START}
-from gpusession._jobs import packing
-packing.join = None
+from gpusession._jobs.worker import Worker
+Worker.call = None
 with Executor(0.5) as pool:
     futures = [pool.submit(int) for _ in range(8)]
 [str(future.exception()) for future in futures]
@@ -362,3 +363,39 @@ def test_a_timeout_limits_each_tasks_wait(build):
     assert errors == [AcquireTimeoutError] * 50
     holder.kill()
     assert job("list(pool.map(abs, [-1], timeout='1m'))") == [1]
+
+
+def test_records_are_shared_whatever_stands_before_them():
+    packer, records = Packer(), [{"name": str(n), "value": n} for n in range(20_000)]
+    calls = [packer.pack(print, [list(map(str, range(n))), records], {}) for n in range(20)]
+    kept = {id(piece): len(piece.data) for call in calls for piece in call}
+    assert sum(kept.values()) < 2.5 * sum(len(piece.data) for piece in calls[0])
+    assert unpack(b"".join(piece.data for piece in calls[1])) == (print, [["0"], records], {})
+
+
+def test_slow_callbacks_take_turns(build):
+    assert (
+        build(1).process()(f"""{START}
+count = [0]
+def add_one(future):
+    seen = count[0]; time.sleep(1.2); count[0] = seen + 1
+with Executor(0.25) as pool:
+    for _ in range(3):
+        pool.submit(int).add_done_callback(add_one)
+count[0]
+""")
+        == 3
+    )
+
+
+def test_a_task_of_a_stopped_sweep_gives_up_its_lease_however_large_its_result(build):
+    lab = build(1)
+    job, gate, began = lab.process(), lab.folder / "gate", lab.folder / "began"
+    task = f"lambda: (open({str(began)!r}, 'w').close(), until({str(gate)!r}), bytes(10**7))"
+    job(f"{START}future = Executor().submit({task})")
+    eventually(began.exists)
+    job.signal(signal.SIGSTOP)
+    gate.touch()
+    eventually(lambda: not lab.leases())
+    job.signal(signal.SIGCONT)
+    assert job("len(future.result()[-1])") == 10**7
