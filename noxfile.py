@@ -182,7 +182,7 @@ def bench(session):
         install(session, "test")
     else:
         install_for_gpu(session, *nox.project.dependency_groups(PROJECT, "peers"))
-    parts = ["overhead", "queueing", *(["peers", "throughput"] if cuda_major() else [])]
+    parts = ["overhead", "queueing", "jobs", *(["peers", "throughput"] if cuda_major() else [])]
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)
 

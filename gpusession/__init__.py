@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         NoGpuError as NoGpuError,
         Reason as Reason,
         ReselectionError as ReselectionError,
+        TaskTimeoutError as TaskTimeoutError,
     )
 
 __version__ = "0.1.0"
@@ -41,7 +42,7 @@ _NAMES = {
     "._status": "status Status GpuStatus LeaseStatus Outsider WaiterStatus",
     "._explain": "explain Cause",
     ".errors": "GpuSessionError AcquireTimeoutError IncompatibleError InvalidRequestError "
-    "LedgerError NoGpuError ReselectionError GpuSessionWarning Reason",
+    "LedgerError NoGpuError ReselectionError TaskTimeoutError GpuSessionWarning Reason",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -13,6 +13,7 @@ from . import _schedulers
 from ._caps import driver
 from ._caps.frameworks import ADAPTERS
 from ._claim.caller import Caller
+from ._claim.feasibility import Feasibility
 from ._claim.grant import Grant
 from ._claim.lease import HeldLease
 from ._claim.nesting import Use, use_at
@@ -108,6 +109,18 @@ def open_session(request: Request, caller: Caller) -> Session:
     return PROCESS.exclusively(serve, math.inf if request.timeout is None else request.timeout)
 
 
+def check_possible(request: Request) -> None:
+    """Raise what a claim would raise before it began to wait. Nothing is claimed."""
+    machine = find_machine()
+    assert machine is not None
+    with scheduled(machine, request) as assignment:
+        claim, runtime = resolve(request, machine, assignment), runtime_for(machine, PROCESS.pin)
+        selection = select(claim, machine, runtime)
+        runtime.check_mps(request, machine, selection.cards)
+        want = Want(claim.size, claim.count, tuple(card.uuid for card in selection.cards))
+        Feasibility(machine, want, selection.passed_over).check_now()
+
+
 def _claim(request: Request, timeout: float, caller: Caller) -> None:
     """Resolve, select, wait, pin and cap. If a step fails, those before it are undone."""
     machine, before = find_machine(cpu_fallback=request.cpu_fallback), PROCESS.state
@@ -132,6 +145,9 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
             runtime.preallocate(request, grant.place)
 
         grant.nesting.called(claim.size, Use.UNKNOWN)
+        # A part of a lease is in the history as that lease, and a launcher records its own jobs.
+        grant.is_recorded = bool(caller.frame and lease and not lease.record.parent)
+        grant.asked_at = caller.asked_at
         # On a real GPU the lease takes the place of what an earlier session had left behind.
         beneath = None if runtime.on_gpu else before
         task = _schedulers.task()
@@ -158,6 +174,7 @@ def _wait_for_lease(
         replaces=leftovers.record.id if leftovers else None,
         owner=request.owner,
         mps=request.mps or driver.finds_mps(),
+        low=request.low or bool(claim.inherited and claim.inherited.low),
     )
     lease = PROCESS.new_lease(machine, request.label)
     Wait(lease, want, timeout, caller, selection.passed_over).until_granted()
@@ -293,6 +310,7 @@ class Session:
                 annotate(error, self._lease)
         nesting = self._grant.nesting
         ended = nesting.leave(sys._getframe(1))
+        self._grant.error = error if nesting.is_over else None
 
         def settle(timeout: float) -> None:
             if self is current():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from ._core.sizes import show
 from ._core.text import Table
 from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
+from ._history import queues
+from ._history.store import Store
+from .errors import GpuSessionError
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class LeaseStatus:
     blocks: tuple[int, ...] = ()
     #: The indices of the GPUs outside the lease that its processes have strayed to.
     strayed: tuple[int, ...] = ()
+    priority: str = "normal"
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class WaiterStatus:
     request: str
     age: float
     stopped: bool
+    priority: str = "normal"
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,6 +93,11 @@ class Status:
     ledger: str
     #: A process that is stopped or hung inside the ledger's lock, and so holds up every grant.
     locked_by: str | None = None
+    #: Your own submitted jobs, and your executors' tasks, that have yet to start.
+    queued_jobs: int | None = 0
+    queued_tasks: int | None = 0
+    #: Whether some of those jobs have lost their runner.
+    stalled: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain dictionaries and lists."""
@@ -123,12 +134,12 @@ class Status:
             Table("Leases", ("GPU", "user", "label", "pid", "age", "used", "budget", ""), leases),
             Table("Queue", ("user", "label", "pid", "age", "request"), waiters),
         ]
-        notices = [Table(text, (), ()) for text in warnings(self)]
+        notices = [Table(text, (), ()) for text in backlog(self) + warnings(self)]
         return [table for table in tables if table.rows] + notices
 
 
 def remarks(lease: LeaseStatus) -> str:
-    found = []
+    found = ["low priority"] if lease.priority == "low" else []
     if lease.idle_seconds is not None:
         found.append(f"idle for {show_duration(lease.idle_seconds)}")
     if lease.blocks:
@@ -146,7 +157,15 @@ def warnings(machine: Status) -> list[str]:
             f"Nothing can be granted, since {machine.locked_by} keeps the ledger's lock. It is "
             "stopped or hung: resume or end it."
         )
+    if machine.stalled:
+        found.append("Your queue has stalled. `gpusession wait` starts it again.")
     return found
+
+
+def backlog(machine: Status) -> list[str]:
+    counts = {"submitted job": machine.queued_jobs, "Executor task": machine.queued_tasks}
+    parts = [f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n]
+    return [f"You have {' and '.join(parts)} still to start."] if parts else []
 
 
 def amount(nbytes: int | None) -> str:
@@ -167,7 +186,18 @@ def status() -> Status:
         machine.simulated,
         machine.ledger.location.path,
         machine.ledger.stuck_holder(),
+        *_backlog(machine),
     )
+
+
+def _backlog(machine: Machine) -> tuple[int | None, int | None, bool]:
+    with suppress(GpuSessionError, OSError):
+        store, ledger = Store(patience=1), machine.ledger.location.path
+        counts = queues.queued(store) if store.exists() else {}
+        jobs = sum(count for queue, count in counts.items() if queue.ledger == ledger)
+        stalled = jobs > 0 and any(queue.ledger == ledger for queue in queues.stalled(store))
+        return jobs, queues.sweep_tasks(store.folder), stalled
+    return None, None, False
 
 
 def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuStatus:
@@ -225,7 +255,16 @@ def _lease(
         if any(process.strayed_from == lease.id for process in reading.processes)
     )
     found = LeaseStatus(
-        holder.pid, holder.user, holder.label, budget, used, age, parts, over, strayed=strayed
+        holder.pid,
+        holder.user,
+        holder.label,
+        budget,
+        used,
+        age,
+        parts,
+        over,
+        strayed=strayed,
+        priority=_priority(lease.low),
     )
     if lease.idle_since is None:
         return found
@@ -237,7 +276,19 @@ def _lease(
 def _waiter(waiter: Waiter) -> WaiterStatus:
     holder, age = waiter.holder, max(0.0, time.time() - waiter.arrival / 1e9)
     request = describe(waiter.want.size, waiter.want.count)
-    return WaiterStatus(holder.pid, holder.user, holder.label, request, age, waiter.stopped)
+    return WaiterStatus(
+        holder.pid,
+        holder.user,
+        holder.label,
+        request,
+        age,
+        waiter.stopped,
+        _priority(waiter.want.low),
+    )
+
+
+def _priority(low: bool) -> str:
+    return "low" if low else "normal"
 
 
 def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -59,6 +59,10 @@ class AcquireTimeoutError(GpuSessionError, TimeoutError):
     """There was no room in time."""
 
 
+class TaskTimeoutError(GpuSessionError, TimeoutError):
+    """A task of an `Executor` was ended because it ran for longer than ``max_time``."""
+
+
 class ReselectionError(GpuSessionError):
     """The request would move this process to another GPU, which CUDA does not allow."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ._gpu import simulation
+from ._history.folder import STATE_VARIABLE
 from ._ledger import location
 from ._session import current
 from .errors import InvalidRequestError
@@ -26,6 +27,7 @@ def simulate(gpus: str = "4x24GiB") -> Iterator[None]:
         )
     with tempfile.TemporaryDirectory(prefix="gpusession-") as folder:
         settings = {simulation.SIMULATE_VARIABLE: gpus, location.FOLDER_VARIABLE: folder}
+        settings[STATE_VARIABLE] = os.path.join(folder, "state")
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)
         try:

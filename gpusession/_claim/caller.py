@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from types import FrameType
 
 from .._caps.import_hook import real_module
@@ -15,6 +16,9 @@ class Caller:
         self.notice = notice or Notice()
         #: The user's code that has called `acquire`.
         self.frame = frame
+        self.asked_at = time.time()
+        #: The place in line, in nanoseconds, of a request that this one takes over from.
+        self.turn = 0
 
     def is_stopped(self) -> bool:
         """Whether a grant would lie unused for now, so that others should be served first."""

@@ -1,12 +1,19 @@
 """The note on a GPU error that leaves a ``with`` block."""
 
+from __future__ import annotations
+
 import re
 import sys
+from typing import TYPE_CHECKING
 
 from .._caps import console
+from .._core.model import Card
 from .._core.sizes import MiB, allowance, show
 from ..errors import GpuSessionError
 from .lease import HeldLease
+
+if TYPE_CHECKING:
+    from .._explain import Cause
 
 _PREFIX = "gpusession: "
 #: Most errors have nothing to do with the GPU, and should not pay for loading the rules.
@@ -15,35 +22,32 @@ _SUSPECT = (
 )
 
 
-def annotate(error: BaseException, lease: HeldLease) -> None:
-    notes = getattr(error, "__notes__", [])
+def likely_cause(error: BaseException, lease: HeldLease) -> Cause | None:
     if not isinstance(error, Exception) or isinstance(error, GpuSessionError):
-        return
-    if any(note.startswith(_PREFIX) for note in notes):  # An inner block has done it.
-        return
+        return None
     if not re.search(_SUSPECT, f"{type(error).__name__} {error} {error.__cause__}"):
-        return
+        return None
     from .._explain import explain
 
     causes = explain(error)
-    if not causes:
-        return
-    uses = lease.meter.read(lease.record)
-    card = max(lease.cards, key=lambda card: uses[card.uuid] or 0)
-    budget, used = lease.record.parts[card.uuid].budget, uses[card.uuid]
-    reading = lease.machine.gpus.read(card)
-    free = reading and reading.capacity - reading.used
+    if not causes or causes[0].cause not in ("own_out_of_memory", "gpu_contention"):
+        return next(iter(causes), None)
     # One message can mean either of these, and unlike a log we can look.
-    at_the_cap = used is not None and used > budget - allowance(budget)
-    seen = (
-        "own_out_of_memory"
-        if at_the_cap
-        else "gpu_contention"
-        if free is not None and free < 512 * MiB
-        else None
-    )
-    memory = causes[0].cause in ("own_out_of_memory", "gpu_contention")
-    likely = next((cause for cause in causes if memory and cause.cause == seen), causes[0])
+    _, budget, used, free = _figures(lease)
+    if used is not None and used > budget - allowance(budget):
+        seen = "own_out_of_memory"
+    else:
+        seen = "gpu_contention" if free is not None and free < 512 * MiB else ""
+    return next((cause for cause in causes if cause.cause == seen), causes[0])
+
+
+def annotate(error: BaseException, lease: HeldLease) -> None:
+    notes = getattr(error, "__notes__", [])
+    if any(note.startswith(_PREFIX) for note in notes):  # An inner block has done it.
+        return
+    if (likely := likely_cause(error, lease)) is None:
+        return
+    card, budget, used, free = _figures(lease)
     use = "an unknown amount" if used is None else show(used)
     note = (
         f"{_PREFIX}this job uses {use} of its {show(budget)} budget on GPU {card.index}"
@@ -53,3 +57,12 @@ def annotate(error: BaseException, lease: HeldLease) -> None:
     error.__notes__ = [*notes, note]
     if sys.version_info < (3, 11):  # Its tracebacks do not show notes.
         console.write(f"{note}\n")
+
+
+def _figures(lease: HeldLease) -> tuple[Card, int, int | None, int | None]:
+    """The busiest of the lease's cards, with the budget, the use and the free memory there."""
+    uses = lease.meter.read(lease.record)
+    card = max(lease.cards, key=lambda card: uses[card.uuid] or 0)
+    reading = lease.machine.gpus.read(card)
+    free = reading and reading.capacity - reading.used
+    return card, lease.record.parts[card.uuid].budget, uses[card.uuid], free

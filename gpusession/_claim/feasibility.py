@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import _schedulers
-from .._core import placement, reasons
+from .._core import accounting, placement, reasons
 from .._core.model import Want
 from .._core.queue import Verdict
 from .._core.request import describe
@@ -21,6 +21,13 @@ class Feasibility:
         self._request = describe(want.size, want.count)
         self._hopeless_since: float | None = None
         self._possible_at: float | None = None
+
+    def check_now(self) -> None:
+        rooms = accounting.rooms(self._machine.glance(self._want.gpus)[0])
+        rooms = {uuid: room for uuid, room in rooms.items() if uuid in self._want.gpus}
+        self.check(
+            Verdict(rooms, {u: placement.fit(room, self._want) for u, room in rooms.items()})
+        )
 
     def check(self, verdict: Verdict) -> None:
         """Given each refusal in turn, it raises once no amount of waiting could help."""

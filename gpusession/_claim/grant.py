@@ -28,6 +28,11 @@ class Grant:
         self.place = claim.job.index(claim.own) if claim.own else 0
         #: Whether a call of `acquire` is being served, which will want the session afterwards.
         self.has_caller = False
+        #: Whether this process puts the session into the history, rather than a launcher.
+        self.is_recorded = False
+        #: When it was asked for, and the error that has ended it, if one has.
+        self.asked_at = 0.0
+        self.error: BaseException | None = None
         self._in_force: object = None
         self._told_of_threads = False
 
@@ -38,6 +43,7 @@ class Grant:
             return False
         self._in_force = None
         self.runtime.pin_and_cap(self.claim, self.lease)
+        self.runtime.pin.note_changes()
         self._in_force = wanted
         return True
 
@@ -123,6 +129,7 @@ class Grant:
         record, uuids = lease.record, tuple(lease.record.parts)
         if size != record.size and (size := lease.at_least(size)) != record.size:
             want = Want(size, len(uuids), uuids, "order", record.parent, record.id, record.id)
+            want = want._replace(low=record.low)
             lease.estimate.may_still_hold(record)
             Wait(lease, want, timeout, Caller()).until_granted()
 

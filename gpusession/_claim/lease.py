@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from .._caps.caps import Caps
 from .._core import accounting
@@ -60,6 +61,16 @@ class HeldLease:
         """Whoever has these keeps the lease alive."""
         return self.entry.descriptors if self.entry else []
 
+    def summary(self) -> dict[str, Any]:
+        """What the history keeps of it."""
+        return {
+            "label": self.holder.label,
+            "gpus": [card.index for card in self.cards],
+            "memory": min(part.budget for part in self.record.parts.values()),
+            "peak": None if self.machine.simulated else self.meter.peak,
+            "simulated": self.machine.simulated,
+        }
+
     def accept(
         self,
         folder: Folder,
@@ -79,7 +90,9 @@ class HeldLease:
             since = max(now, within.since + 0.001) if within else now
             lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
             self.activity.start()
-            lease = lease._replace(idle_after=self.activity.idle_after, watcher=os.getpid())
+            lease = lease._replace(
+                idle_after=self.activity.idle_after, watcher=os.getpid(), low=want.low
+            )
             self.entry = Entry(self.machine.ledger.location, lease)
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]
         self.offer = min(verdict.rooms[uuid].offer for uuid in parts)

@@ -1,5 +1,6 @@
 """What is in force in this process and for its children, and how to take it back."""
 
+import json
 import os
 import pkgutil
 import sys
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _schedulers
 from .._caps import console, driver
-from .._caps.caps import Caps, Plan
+from .._caps.caps import PLAN_VARIABLE, Caps, Plan
 from .._caps.import_hook import ImportHook, real_module
 
 if TYPE_CHECKING:
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 
 #: Children find the lease that they inherit here.
 LEASE_VARIABLE = "GPUSESSION_LEASE"
+#: And here what our variables were before, so that `submit` can leave the pin and the caps behind.
+_OUTER_VARIABLE = "GPUSESSION_OUTER"
+#: Release 8493615 does not say what they were before, so they are simply removed.
+_SET_BY_OLD_RELEASES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUPY_GPU_MEMORY_LIMIT"),
+    *("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"),
+)
 _FORKSERVER = "multiprocessing.forkserver"
 
 
@@ -48,6 +56,17 @@ class Pin:
         """Children that start from now on are under this lease."""
         self.environment.change({LEASE_VARIABLE: lease_id, **_schedulers.settings()})
         self._tell_pools(live=True)
+
+    def note_changes(self) -> None:
+        outer = _outer(self.environment.original(_OUTER_VARIABLE))
+        for name, (before, ours, *_) in self.environment.changes.items():
+            if name != _OUTER_VARIABLE:
+                inherited = outer.get(name)
+                outer[name] = [
+                    inherited[0] if inherited and inherited[1] == before else before,
+                    ours,
+                ]
+        self.environment.change({_OUTER_VARIABLE: json.dumps(outer)})
 
     def take_over(self) -> None:
         """Remove the hooks that ``_boot`` put in this child, since it now has caps of its own."""
@@ -102,3 +121,26 @@ class Pin:
     def _tell_forkserver(self) -> None:
         # Each Process copies this dictionary, and is pickled with it when it starts.
         sys.modules["multiprocessing"].current_process()._config["gpusession"] = self
+
+
+def unpinned(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment without any lease, pin or cap that a session above has put into it."""
+    env: dict[str, str | None] = dict(environment)
+    if _OUTER_VARIABLE in env:
+        for name, (before, ours) in _outer(env[_OUTER_VARIABLE]).items():
+            env[name] = before if env.get(name) == ours else env.get(name)
+    elif LEASE_VARIABLE in env or PLAN_VARIABLE in env:
+        env |= dict.fromkeys(_SET_BY_OLD_RELEASES)
+    path = (env.get("PYTHONPATH") or "").split(os.pathsep)
+    if (rest := [p for p in path if not p.endswith(os.path.join("gpusession", "_boot"))]) != path:
+        env["PYTHONPATH"] = os.pathsep.join(rest) or None
+    env |= dict.fromkeys([LEASE_VARIABLE, PLAN_VARIABLE, _OUTER_VARIABLE, *_schedulers.settings()])
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def _outer(text: str | None) -> dict[str, list[str | None]]:
+    """For each variable, its value before any session, and the value that the last one gave it."""
+    try:
+        return {name: [before, ours] for name, (before, ours) in json.loads(text or "{}").items()}
+    except (AttributeError, TypeError, ValueError):
+        return {}

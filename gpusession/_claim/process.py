@@ -1,21 +1,28 @@
 """The one owner of this process's state. CUDA's state belongs to the process, so ours does too."""
 
+import atexit
 import enum
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import _schedulers
+from .._caps.import_hook import real_module
 from .._gpu.machine import Machine
 from .._os import descriptors, threads
-from ..errors import AcquireTimeoutError
+from ..errors import AcquireTimeoutError, GpuSessionError
 from . import forks
 from .grant import Grant
 from .lease import HeldLease
+from .notice import ipython
 from .pin import NOTHING, Earlier, Pin
+
+if TYPE_CHECKING:
+    from .session_log import SessionLog
 
 T = TypeVar("T")
 
@@ -47,6 +54,7 @@ class State(NamedTuple):
 class Process:
     state: State
     _upkeep: threads.Periodic
+    _hooked_worker_exit: bool
     #: Every lease that has not been ended yet.
     _leases: list[HeldLease]
 
@@ -58,6 +66,7 @@ class Process:
         self.delegate: int | None = None
         self._start_afresh()
         forks.HOOK.serve(self)
+        atexit.register(self._at_exit)
 
     def exclusively(self, work: Callable[[float], T], timeout: float = math.inf) -> T:
         """Do *work*, given what is left of *timeout*, with other threads kept out.
@@ -99,6 +108,9 @@ class Process:
             self._upkeep.stop()
         self.state, self._busy_at = state, time.monotonic()
         self._upkeep.start() if state.lease else self._upkeep.stop()
+        if not self._hooked_worker_exit and (util := real_module("multiprocessing.util")):
+            self._hooked_worker_exit = True  # Its workers end without running `atexit`.
+            util.Finalize(None, self._at_exit, exitpriority=0)
 
     def release(self) -> None:
         """End the live session. Each step can be repeated, so Ctrl-C cannot leave it half done."""
@@ -136,6 +148,8 @@ class Process:
     def _start_afresh(self) -> None:
         self._lock, self._leases = threading.RLock(), []
         self.state = State(Phase.FREE)
+        self._log: SessionLog | None = None
+        self._hooked_worker_exit = False
         self._upkeep = threads.Periodic("gpusession", self._look_after_lease)
 
     def _take_lock(self, timeout: float) -> float:
@@ -176,6 +190,8 @@ class Process:
         self._upkeep.stop()
         lease = state.lease
         if lease and lease.machine.bound() is not None:
+            with suppress(GpuSessionError):
+                lease.meter.read(lease.record)  # A last sample for its peak.
             self.pin.keep_without_lease()  # CUDA cannot be stopped, so the pin and the caps stay.
             leftovers = self.new_lease(lease.machine, lease.holder.label)
             leftovers.follow(lease)
@@ -185,6 +201,31 @@ class Process:
             self.enter(state.beneath or State(Phase.FREE))
         if lease:
             lease.end()
+        if state.grant:
+            self._record_end(state.grant, state.grant.error)
+
+    def _session_log(self) -> "SessionLog":
+        from .session_log import SessionLog
+
+        self._log = self._log or SessionLog()
+        return self._log
+
+    def _record_end(self, grant: Grant, error: BaseException | None) -> None:
+        if grant.is_recorded and grant.lease:
+            with suppress(ImportError):  # As after a process has changed its user.
+                self._session_log().ended(grant, grant.lease, error)
+        grant.is_recorded, grant.error = False, None
+
+    def _at_exit(self) -> None:
+        """The lease is left to end with the process, since its memory is in use until then."""
+        if (grant := self.state.grant) and grant.is_recorded and grant.lease:
+            self._upkeep.stop()
+            with suppress(GpuSessionError):
+                grant.lease.meter.read(grant.lease.record)
+            self._record_end(grant, _uncaught_error())
+            self._upkeep.start()  # The program's own exit handlers may take long.
+        if self._log:
+            self._log.flush()
 
     def _settle(self, timeout: float) -> None:
         """What a thread could not do itself, since it had no wish to wait or was not there."""
@@ -198,6 +239,9 @@ class Process:
         state = self.state
         for lease in [s.lease for s in (state.beneath, state) if s and s.lease]:
             lease.upkeep()
+        if state.grant and state.grant.is_recorded and state.lease:
+            with suppress(ImportError):
+                self._session_log().keep_up(state.grant, state.lease)
         if state.lease and state.phase is Phase.BOUND and state.task is not None:
             from .reused_worker import exit_if_in_the_way
 
@@ -208,6 +252,12 @@ class Process:
 
 class _Busy(Exception):
     """Another thread has the process's lock."""
+
+
+def _uncaught_error() -> BaseException | None:
+    """At the exit. An interactive Python keeps its last error there too, however long ago."""
+    interactive = hasattr(sys, "ps1") or ipython() is not None
+    return None if interactive else getattr(sys, "last_value", None)
 
 
 def _owns(lock: Any) -> bool:

@@ -59,7 +59,7 @@ class Wait:
         self._feasibility = Feasibility(lease.machine, want, passed_over)
         self._start = time.monotonic()
         self._deadline = self._start + timeout
-        self._me = Waiter(fresh_id(), lease.holder, want, arrival=0, turn=0)
+        self._me = Waiter(fresh_id(), lease.holder, want, arrival=caller.turn, turn=caller.turn)
         self._asked = describe(want.size, want.count) + " (simulated)" * lease.machine.simulated
         self._woken: dict[str, float] = {}
         self._pause = _SOON
@@ -263,7 +263,7 @@ class Wait:
 
 
 def _settling(verdict: Verdict) -> bool:
-    return any(fit.cause == "settling" for fit in verdict.fits.values())
+    return any(fit.cause in ("settling", "yielding") for fit in verdict.fits.values())
 
 
 def _held_by_own_pool(verdict: Verdict) -> bool:

@@ -13,6 +13,11 @@ from ..errors import GpuSessionError, InvalidRequestError
 
 _COMMANDS = {
     "run": "claim, pin and cap a command",
+    "submit": "queue commands, which run even after you have logged out",
+    "logs": "print what a submitted job has written",
+    "wait": "wait until jobs have ended",
+    "cancel": "end jobs, or take them out of the queue",
+    "history": "list your jobs and sessions, and how each one ended",
     "status": "show the GPUs, their leases and the queue",
     "doctor": "examine the machine and an environment",
     "explain": "name the likely cause of a GPU error in a log",
@@ -44,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return code
     except GpuSessionError as error:
         console.say(str(error))
-        return getattr(module, "FAILURE", 2)
+        return getattr(error, "code", getattr(module, "FAILURE", 2))
     except BrokenPipeError:  # As in `gpusession status | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from .._core.durations import show_duration
-from .._status import GpuStatus, LeaseStatus, Status, amount, remarks, status, warnings
+from .._status import GpuStatus, LeaseStatus, Status, amount, backlog, remarks, status, warnings
 
 _BAR = 30
 _INDENT = " " * 10
@@ -80,9 +80,11 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
         yield Text("Queue", "bold")
     for waiter in machine.queue:
         asked = "(stopped)" if waiter.stopped else waiter.request
+        asked += ", low priority" if waiter.priority == "low" else ""
         yield from _row(
             waiter.pid, waiter.user, waiter.label or "", show_duration(waiter.age), asked, ""
         )
+    yield from map(Text, backlog(machine))
     for text in warnings(machine):
         yield Text(text, "red")
 

@@ -102,6 +102,7 @@ class Lease(NamedTuple):
     watcher: int | None = None
     #: If it is idle, when it last did work on the GPU.
     idle_since: float | None = None
+    low: bool = False
 
 
 class Want(NamedTuple):
@@ -121,6 +122,8 @@ class Want(NamedTuple):
     owner: str | None = None
     #: Whether it will be a client of an MPS server, rather than a rival to one.
     mps: bool = False
+    #: Whether it waits behind every normal request.
+    low: bool = False
 
 
 class Waiter(NamedTuple):

@@ -2,7 +2,8 @@
 
 Waiters stand in the order of their `turn`, which starts as their arrival. When one is served, the
 later waiters of the same user go to the back. Users so take turns, and since a waiter is sent back
-only by its user's earlier ones, it is sent back only so often.
+only by its user's earlier ones, it is sent back only so often. Waiters of low priority stand in
+the same way behind all the others.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,10 @@ from typing import NamedTuple
 from .accounting import Room, Tenant, rooms, unattributed
 from .model import Lease, Part, Snapshot, Waiter, Want
 from .placement import Distance, Fit, choose, fit, shrinks
+
+#: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
+#: must not slip in between.
+_NEXT_OF_A_SWEEP = 0.5
 
 
 class Verdict(NamedTuple):
@@ -35,6 +40,8 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
         if not waiter.stopped:
             parent = waiter.want.parent
             lines.setdefault(parent if parent in claims else None, []).append(waiter)
+    recent = (e for e in snapshot.leases if 0 <= snapshot.now - e.granted < _NEXT_OF_A_SWEEP)
+    just_granted = {uuid for lease in recent if not lease.low for uuid in lease.parts}
     verdicts = {}
     for parent, line in lines.items():
         # Each is judged as it will judge itself, or room would be kept for one that never takes it.
@@ -42,7 +49,7 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
             on_host: rooms(snapshot if on_host else unattributed(snapshot), parent)
             for on_host in {waiter.holder.on_host for waiter in line}
         }
-        verdicts.update(_Round(views, line, distance).serve())
+        verdicts.update(_Round(views, line, distance, set() if parent else just_granted).serve())
     return verdicts
 
 
@@ -62,17 +69,20 @@ def kept_out_by(
 
 
 def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:
-    uid = served.holder.uid
-    return [w for w in waiters if w.holder.uid == uid and w.arrival > served.arrival]
+    alike = (
+        w for w in waiters if (w.holder.uid, w.want.low) == (served.holder.uid, served.want.low)
+    )
+    return [w for w in alike if w.arrival > served.arrival]
 
 
 def expected_order(waiters: Iterable[Waiter]) -> list[Waiter]:
     """The order of service if each waiter is served when its turn comes."""
-    turns: dict[int, list[Waiter]] = {}
+    turns: dict[tuple[int, bool], list[Waiter]] = {}
     for waiter in sorted(waiters, key=_place):
-        turns.setdefault(waiter.holder.uid, []).append(waiter)
+        turns.setdefault((waiter.holder.uid, waiter.want.low), []).append(waiter)
     rounds = max(map(len, turns.values()), default=0)
-    return [line[n] for n in range(rounds) for line in turns.values() if n < len(line)]
+    order = [line[n] for n in range(rounds) for line in turns.values() if n < len(line)]
+    return sorted(order, key=lambda waiter: waiter.want.low)
 
 
 def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
@@ -82,6 +92,8 @@ def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
     """
     wanted = set(me.want.gpus)
     earlier = (w for w in waiters if (w.arrival, w.id) < (me.arrival, me.id) and not w.stopped)
+    # A normal waiter may be of a release that cannot read a low one, and so would never wake it.
+    earlier = (w for w in earlier if w.want.low or not me.want.low)
     able = (
         w for w in earlier if w.holder.on_host == me.holder.on_host and wanted <= set(w.want.gpus)
     )
@@ -96,20 +108,26 @@ def lookouts(waiters: Iterable[Waiter]) -> list[Waiter]:
     return found
 
 
-def _place(waiter: Waiter) -> tuple[int, int, str]:
-    return waiter.turn, waiter.arrival, waiter.id
+def _place(waiter: Waiter) -> tuple[bool, int, int, str]:
+    return waiter.want.low, waiter.turn, waiter.arrival, waiter.id
 
 
 class _Round:
     """One pass down a line, in which each waiter takes its room or holds some back."""
 
     def __init__(
-        self, views: dict[bool, dict[str, Room]], line: Sequence[Waiter], distance: Distance
+        self,
+        views: dict[bool, dict[str, Room]],
+        line: Sequence[Waiter],
+        distance: Distance,
+        just_granted: set[str],
     ) -> None:
         #: The rooms as they look on the host (True) and in a container (False).
         self.views = views
         self.line = list(line)
         self.distance = distance
+        #: The GPUs on which a normal request has been granted a moment ago.
+        self.just_granted = just_granted
         #: Leases that will not end until some waiter is served.
         self.owners = frozenset(w.want.owner for w in line if w.want.owner)
         self.held: set[str] = set()
@@ -126,6 +144,9 @@ class _Round:
             case = waiter.want, waiter.holder.on_host
             verdict = verdicts[waiter.id] = refused.get(case) or self._judge(*case)
             if verdict.grant:
+                self.just_granted.update(
+                    () if waiter.want.low or waiter.want.parent else verdict.grant
+                )
                 self._admit(waiter, verdict.grant)
                 refused.clear()
                 self._emptied.clear()
@@ -146,6 +167,8 @@ class _Round:
         }
         open_to_it = {uuid: found for uuid, found in shown.items() if not found.cause}
         if len(open_to_it) >= want.count:
+            if want.low and not want.replaces and not self.just_granted.isdisjoint(rooms):
+                return Verdict(rooms, shown | dict.fromkeys(open_to_it, Fit(cause="yielding")))
             chosen = choose(rooms, open_to_it, want, self.distance)
             return Verdict(rooms, shown, {uuid: fits[uuid].budget for uuid in chosen})
         return Verdict(rooms, shown, hopeless=not self._hold_back(want, rooms, fits))
@@ -185,4 +208,4 @@ class _Round:
             tenant = Tenant(lease, max([budget, *before]), promised=True)
             view[uuid] = replace(room, tenants=(*others, tenant))
         back = {w.id for w in sent_back(self.line, waiter)}
-        self.line.sort(key=lambda w: w.id in back)
+        self.line.sort(key=lambda w: (w.want.low, w.id in back))

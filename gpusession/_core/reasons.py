@@ -51,6 +51,7 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
         "in_use": f"in use by {holders}",
         "full": f"{show(free)} free, {show(asked)} needed; held by {holders}",
         "settling": "the driver is still freeing the memory of a job that has ended",
+        "yielding": "a request of normal priority may be about to follow",
         "queue": "kept for a request that is earlier in line",
         "count": f"it has room, but {want.count} GPUs are needed together",
     }

@@ -29,6 +29,8 @@ class Request(NamedTuple):
     policy: str
     cpu_fallback: bool
     mps: bool
+    #: Whether it waits behind every normal request.
+    low: bool = False
     #: The ledger entry of a process that will keep it until this request has been served.
     owner: str | None = None
     #: Frameworks that another process is known to be about to run under this lease.
@@ -56,6 +58,7 @@ def parse_request(
     policy: object = "spread",
     fallback: object = None,
     mps: object = False,
+    priority: object = "normal",
 ) -> Request:
     if label is not None and not isinstance(label, str):
         raise _refusal("label", label, "Give text, or None.")
@@ -65,6 +68,8 @@ def parse_request(
         )
     if fallback not in (None, "cpu"):
         raise _refusal("fallback", fallback, "Give 'cpu', or None to fail where there is no GPU.")
+    if priority not in ("normal", "low"):
+        raise _refusal("priority", priority, "Give 'normal', or 'low' to let all others go first.")
     return Request(
         size=None if mem is None else parse_mem(mem),
         count=parse_count("count", count),
@@ -76,7 +81,15 @@ def parse_request(
         policy=str(policy),
         cpu_fallback=fallback == "cpu",
         mps=_flag("mps", mps),
+        low=priority == "low",
     )
+
+
+def parse_max_time(value: object) -> float:
+    seconds = math.inf if value is None else parse_duration("max_time", value)
+    if seconds == 0:
+        raise _refusal("max_time", value, "Give more than 0, or leave it out for no limit.")
+    return seconds
 
 
 def parse_count(name: str, value: object) -> int:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 LONGEST_LABEL = 200
 
 
-def inert(text: str) -> str:
+def inert(text: str, longest: int | None = LONGEST_LABEL) -> str:
     """The text with no escape codes, line breaks or direction marks."""
-    return "".join(c if c.isprintable() else "?" for c in text[:LONGEST_LABEL])
+    return "".join(c if c.isprintable() else "?" for c in text[:longest])
 
 
 class Table(NamedTuple):

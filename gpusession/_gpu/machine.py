@@ -9,6 +9,7 @@ from .._core.model import Card, Lease, Reading, Snapshot
 from .._ledger import location
 from .._ledger.ledger import Ledger
 from .._ledger.scan import Contents, scan, unregistered
+from .._os.files import Location
 from .._os.native import Folder
 from . import attribution, simulation
 from .gpus import Gpus
@@ -17,18 +18,17 @@ from .nvml import Nvml
 _nvml = functools.cache(Nvml)
 
 
+def ledger_location() -> Location:
+    place, description = location.locate(), os.environ.get(simulation.SIMULATE_VARIABLE)
+    return place.inside(simulation.Simulation(description).name) if description else place
+
+
 class Machine:
     """Raises `nvml.Unavailable` where there is no working driver."""
 
     def __init__(self) -> None:
-        place = location.locate()
-        self.gpus: Gpus
-        description = os.environ.get(simulation.SIMULATE_VARIABLE)
-        if description:
-            self.gpus = simulated = simulation.Simulation(description)
-            place = place.inside(simulated.name)
-        else:
-            self.gpus = _nvml()
+        place, description = ledger_location(), os.environ.get(simulation.SIMULATE_VARIABLE)
+        self.gpus: Gpus = simulation.Simulation(description) if description else _nvml()
         self.simulated = self.gpus.simulated
         self.cards: Sequence[Card] = self.gpus.cards()
         self.uuids = [card.uuid for card in self.cards]

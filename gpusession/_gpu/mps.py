@@ -105,7 +105,11 @@ def _has_supervisor(folder: str) -> bool:
 
 
 def _start_supervisor(folder: str, uuids: Sequence[str]) -> None:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("CUDA_", "GPUSESSION_"))
+    }
     # Its server takes memory on every GPU that it sees, so it sees only ours.
     env |= {
         "CUDA_VISIBLE_DEVICES": ",".join(uuids),

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import select
 import signal
 import subprocess
-import time
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from .._os.descriptors import Descriptor
 from .._os.native import system
+
+_MAIN = """
+import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]  # Not the current folder.
+from gpusession._jobs.{} import main
+main(*sys.argv[2:])
+"""
 
 
 class Child:
@@ -26,35 +37,41 @@ class Child:
         )
         return Child(process, leads_group=True)
 
+    @staticmethod
+    def python(
+        module: str, arguments: Sequence[object], *, orphan: bool = False, **options: Any
+    ) -> Child:
+        """Start the function `main` of one of the modules in this folder.
+
+        An *orphan* forks at once, and the process that we have started ends.
+        """
+        home = Path(__file__).absolute().parents[2]
+        code = "import os; os.fork() and os._exit(0)" * orphan + _MAIN.format(module)
+        words = [sys.executable, "-c", code, *map(str, [home, *arguments])]
+        return Child.detached(words, **options)
+
     def wait(self, seconds: float | None) -> int | None:
         """Its exit code, negative for a signal; or None if it is still running."""
+        if sys.platform == "linux" and seconds and self._process.returncode is None:
+            # Popen looks only every 50 ms, and the next job is waiting for this one's end.
+            with suppress(AttributeError, OSError), Descriptor(os.pidfd_open, self.pid) as process:
+                poller = select.poll()
+                poller.register(process.fd)
+                poller.poll(seconds * 1000)
+                seconds = 0
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode
 
-    def kill(self, *, grace: float = 0) -> None:
-        """With a *grace* in seconds, the process and its descendants are first asked to end."""
-        if self._process.returncode is not None:  # Its PID may be another's by now.
-            return
-        import psutil
+    def kill(self) -> None:
+        """Kill it and its descendants. Some, like torchrun's ranks, have left its process group."""
+        if self._process.returncode is None:  # Otherwise its PID may be another's by now.
+            from .family import Family
 
-        family: list[psutil.Process] = []
-        with suppress(psutil.Error):  # Some, like torchrun's ranks, have left its process group.
-            family = psutil.Process(self.pid).children(recursive=True)
-        if grace:
-            deadline = time.monotonic() + grace
-            self._process.terminate()
-            for process in family:
-                with suppress(psutil.Error):
-                    process.terminate()
-            self.wait(grace)
-            psutil.wait_procs(family, max(0, deadline - time.monotonic()))
-        if self._leads_group:
-            system.kill_group(self.pid)
-        self._process.kill()
-        for process in family:
-            with suppress(psutil.Error):
-                process.kill()
+            Family(self.pid).kill()
+            if self._leads_group:
+                system.kill_group(self.pid)
+            self._process.kill()
 
 
 def ending(code: int) -> str:

@@ -13,11 +13,14 @@ from typing import Any, NoReturn
 
 from .._claim.notice import Notice
 from .._claim.process import PROCESS
+from .._core.durations import show_duration
 from .._core.request import Request
 from .._os.threads import Background
-from ..errors import AcquireTimeoutError, GpuSessionError
-from .messages import Ended, Ready, Refused, Returned, Waiting
+from ..errors import AcquireTimeoutError, GpuSessionError, TaskTimeoutError
+from .family import GRACE, Family
+from .messages import Answer, Ended, Ready, Refused, Returned, Waiting
 from .task import SETTLING_THREAD, Task
+from .task_log import TaskLog
 from .worker import Worker
 
 #: Workers in line at one time. With only one, each would start only after the last one's grant.
@@ -29,8 +32,9 @@ _TO_EXIT = 30
 class Dispatcher:
     """Other threads may use its public methods and attributes. With no work it has no thread."""
 
-    def __init__(self, request: Request, most: int, *, progress: bool) -> None:
+    def __init__(self, request: Request, most: int, max_time: float, *, progress: bool) -> None:
         self._request, self._most, self._show_progress = request, most, progress
+        self._max_time = max_time
         self._lock = threading.RLock()
         self._pending: deque[Task] = deque()
         self._submitted = self._failed = 0
@@ -44,6 +48,7 @@ class Dispatcher:
         self._running: list[Task] = []
         self._settling: list[threading.Thread] = []
         self._owner: str | None = None
+        self._log = TaskLog()
         self._notice = Notice()
         self._progress: Any = None
 
@@ -76,6 +81,7 @@ class Dispatcher:
     def _step(self) -> None:
         try:
             self._staff()
+            self._log.keep_up(len(self._pending) + len(self._waiting))
             self._report()
             if not self._retire():
                 self._listen()
@@ -90,7 +96,8 @@ class Dispatcher:
     def _listen(self) -> None:
         assert self._wakeup is not None
         tasks = {t.worker.channel.fileno(): t for t in self._waiting + self._running if t.worker}
-        for fd in connection.wait([self._wakeup[0], *tasks], 1):
+        left = [task.stop_at - time.monotonic() for task in self._running]
+        for fd in connection.wait([self._wakeup[0], *tasks], max(0, min([1.0, *left]))):
             assert isinstance(fd, int)
             if fd not in tasks:
                 os.read(fd, 65536)
@@ -100,7 +107,11 @@ class Dispatcher:
             if time.monotonic() > (task.exit_by or math.inf) or (self.aborted and task.exit_by):
                 self._finish(task)
             elif self.aborted:
-                self._finish(task, GpuSessionError("The task was ended by Ctrl-C."))
+                self._finish(task, GpuSessionError("The task was ended by Ctrl-C."), "cancelled")
+            elif time.monotonic() >= task.stop_at and task.worker:
+                task.stop_at, task.exit_by = math.inf, time.monotonic() + GRACE
+                task.stopping = Family(task.worker.child.pid)
+                task.stopping.terminate()
 
     def _staff(self) -> None:
         """Keep a worker in line for each of the next few tasks."""
@@ -153,16 +164,17 @@ class Dispatcher:
         if task in self._running:
             if isinstance(message, Ended):
                 self._finish(task)
-            elif not isinstance(message, Waiting):
+            elif isinstance(message, Answer):
+                task.summary, task.stop_at = message.summary, math.inf
                 # The future is settled once the process is gone, and its lease with it.
                 patience = _TO_EXIT if isinstance(message, Returned) else _TO_EXIT / 6
-                task.exit_by = time.monotonic() + patience
+                task.exit_by = min(task.exit_by or math.inf, time.monotonic() + patience)
         elif isinstance(message, Waiting):
             task.in_line = True
             if not self._running and task is self._waiting[0]:
                 self._notice.show(message.headline, message.details, message.brief)
         elif isinstance(message, Ready):
-            self._begin_running(task, worker)
+            self._begin_running(task, worker, message)
         else:
             self._take_out_of_line(task)
             try:
@@ -170,7 +182,7 @@ class Dispatcher:
             except Exception as error:
                 self._fail_like(task, error, refused=isinstance(message, Refused))
 
-    def _begin_running(self, task: Task, worker: Worker) -> None:
+    def _begin_running(self, task: Task, worker: Worker, ready: Ready) -> None:
         self._notice.close("the tasks have begun")
         self._notice = Notice()
         with self._lock:
@@ -178,7 +190,8 @@ class Dispatcher:
         if _start(task):
             self._running.append(task)
             worker.call(task.call)
-            task.call = []
+            task.call, task.stop_at = [], time.monotonic() + self._max_time
+            self._log.started(task, ready, worker.child.pid)
         else:
             worker.end()
 
@@ -200,11 +213,19 @@ class Dispatcher:
         for task in filter(_start, failing):
             self._settle(task, lambda: _raise(error))
 
-    def _finish(self, task: Task, error: Exception | None = None) -> None:
+    def _finish(self, task: Task, error: Exception | None = None, state: str | None = None) -> None:
         self._running.remove(task)
         assert task.worker is not None
         try:
             task.worker.end()
+            if task.stopping:
+                task.stopping.kill()
+                limit = show_duration(self._max_time)
+                state, error = (
+                    "timeout",
+                    TaskTimeoutError(f"The task was ended at its limit of {limit}."),
+                )
+            self._log.ended(task, state)
         finally:
             self._settle(task, (lambda: _raise(error)) if error else task.worker.outcome)
 

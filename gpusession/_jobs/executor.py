@@ -21,7 +21,7 @@ from .._caps.frameworks import ADAPTERS
 from .._claim.process import PROCESS
 from .._claim.selecting import check_installed
 from .._core.durations import parse_duration
-from .._core.request import parse_count, parse_request
+from .._core.request import parse_count, parse_max_time, parse_request
 from ..errors import IncompatibleError
 from .dispatcher import Dispatcher
 from .packing import Packer
@@ -45,6 +45,8 @@ class Executor(concurrent.futures.Executor):
     Args:
         max_workers: The most tasks at one time. With None, only the GPUs limit it.
         timeout: How long after its `submit` a task may still wait for room.
+        priority: With ``"low"``, its tasks wait behind every normal request.
+        max_time: How long a task may run. After that it is ended, with `TaskTimeoutError`.
         progress: Show a progress bar on stderr.
     """
 
@@ -61,6 +63,8 @@ class Executor(concurrent.futures.Executor):
         label: str | None = None,
         policy: Literal["spread", "pack"] = "spread",
         mps: bool = False,
+        priority: Literal["normal", "low"] = "normal",
+        max_time: float | str | None = None,
         progress: bool = False,
     ) -> None:
         if os.name == "nt":  # Its workers are tied to their parent by pipes and process groups.
@@ -79,11 +83,12 @@ class Executor(concurrent.futures.Executor):
             label=label,
             policy=policy,
             mps=mps,
+            priority=priority,
         )
         check_installed(request)
         most = sys.maxsize if max_workers is None else parse_count("max_workers", max_workers)
         self._timeout = math.inf if request.timeout is None else request.timeout
-        self._dispatcher = Dispatcher(request, most, progress=progress)
+        self._dispatcher = Dispatcher(request, most, parse_max_time(max_time), progress=progress)
         _dispatchers[self._dispatcher] = os.getpid()
         self._packer = Packer()
         self._surroundings: Surroundings | None = None

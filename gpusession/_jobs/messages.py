@@ -4,10 +4,12 @@ The launcher sends `Start`. The worker answers with any number of `Waiting`, and
 or `Refused`. The launcher sends a `Call`, and the worker answers with `Returned` or `Raised`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from types import MappingProxyType
+from typing import Any
 
 from .._core.request import Request
 from .._os.descriptors import Descriptor
@@ -32,8 +34,12 @@ class Waiting(Message):
     brief: str
 
 
+@dataclass
 class Ready(Message):
     """The worker has its lease."""
+
+    #: What the history keeps of that lease.
+    summary: Mapping[str, Any]
 
 
 @dataclass
@@ -44,11 +50,15 @@ class Call(Message):
     with_channel: bool = False
 
 
-class Returned(Message):
+class Answer(Message):
+    summary: Mapping[str, Any] = MappingProxyType({})
+
+
+class Returned(Answer):
     """The parcel holds the pickled result."""
 
 
-class Raised(Message):
+class Raised(Answer):
     """The parcel holds a pickled pair: the pickled exception, and its traceback as text."""
 
 

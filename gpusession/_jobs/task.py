@@ -2,17 +2,20 @@
 
 import functools
 import logging
+import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from typing_extensions import override
 
 from .._core.text import LONGEST_LABEL
 from ..errors import GpuSessionError
+from .family import Family
 from .packing import Piece
 from .worker import Surroundings, Worker
 
@@ -50,7 +53,13 @@ class Task:
     surroundings: Surroundings
     #: When its wait for a GPU is over, by the monotonic clock.
     deadline: float
+    submitted: float = field(default_factory=time.time)
     worker: Worker | None = None
+    #: What the history keeps of its lease, as its worker has last told.
+    summary: Mapping[str, Any] = field(default_factory=dict)
+    #: When its `max_time` is up; and after that, the processes that have been asked to end.
+    stop_at: float = math.inf
+    stopping: Family | None = None
     #: Whether its worker has been told to claim, and whether that stands in line.
     begun: bool = False
     in_line: bool = False

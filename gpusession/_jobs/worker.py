@@ -8,22 +8,15 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.request import Request
+from .._history.record import current_folder
 from .._os.descriptors import Descriptor
 from ..errors import GpuSessionError
 from .child import Child, ending
 from .messages import Call, Channel, Message, Parcel, Raised, Returned, Start
 from .packing import Piece
-
-_MAIN = """
-import sys
-sys.path[:] = [*filter(None, sys.path), sys.argv[1]]  # Not the current folder.
-from gpusession._jobs.worker_main import main
-main(*map(int, sys.argv[2:]))
-"""
 
 
 class RemoteTraceback(Exception):
@@ -40,11 +33,7 @@ class Surroundings(NamedTuple):
 
     @staticmethod
     def now(env: Mapping[str, str]) -> Surroundings:
-        try:
-            folder = os.getcwd()
-        except OSError:  # It has been deleted.
-            folder = None
-        return Surroundings(dict(env), folder, list(sys.path), list(sys.argv))
+        return Surroundings(dict(env), current_folder(), list(sys.path), list(sys.argv))
 
 
 class Worker:
@@ -62,11 +51,8 @@ class Worker:
                 self._parcel = Parcel(_nameless_file())
                 self._descriptors.append(self._parcel.descriptor)
                 fds = theirs.fileno(), watched, self._parcel.descriptor.fd
-                home = Path(__file__).absolute().parents[2]
-                words = [sys.executable, "-c", _MAIN, *map(str, [home, *fds])]
-                self.child = Child.detached(
-                    words, env=surroundings.env, cwd=surroundings.folder, pass_fds=fds
-                )
+                env, folder = surroundings.env, surroundings.folder
+                self.child = Child.python("worker_main", fds, env=env, cwd=folder, pass_fds=fds)
             except BaseException:
                 self._close()
                 raise
@@ -91,6 +77,15 @@ class Worker:
         self.child.kill()
         self.child.wait(None)
         self._close()
+
+    @property
+    def has_returned(self) -> bool:
+        return isinstance(self._answer, Returned)
+
+    @property
+    def traceback(self) -> str:
+        """Of what the call raised. Reading it runs none of the user's code."""
+        return str(pickle.loads(self._content)[1]) if isinstance(self._answer, Raised) else ""
 
     def outcome(self) -> Any:
         """After `end`: what the call returned. Raises what it raised, or what killed it."""

@@ -45,7 +45,8 @@ class _Launcher(Caller):
         return processes.stat(os.getppid()).stopped
 
 
-def main(channel_fd: int, lifeline: int, parcel_fd: int) -> None:
+def main(*fds: str) -> None:
+    channel_fd, lifeline, parcel_fd = map(int, fds)
     for fd in (channel_fd, lifeline, parcel_fd):
         os.set_inheritable(fd, False)
     _die_with_launcher(lifeline)
@@ -60,7 +61,8 @@ def main(channel_fd: int, lifeline: int, parcel_fd: int) -> None:
     launcher = _Launcher(_RelayedNotice(channel))
     try:
         session = start.request and open_session(start.request, launcher)
-        channel.tell(Ready())
+        lease = PROCESS.state.lease
+        channel.tell(Ready(lease.summary() if lease else {}))
         while not channel.poll(0.5):
             if start.request and session and launcher.is_stopped():  # Just after the grant.
                 session.release()
@@ -93,6 +95,10 @@ def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
             with suppress(BaseException):  # The task may have closed it, or put anything there.
                 stream.flush()  # type: ignore[union-attr]
         parcel.put([content])
+        if lease := PROCESS.state.lease:
+            with suppress(Exception):
+                lease.meter.read(lease.record)
+            answer.summary = lease.summary()
         channel.tell(answer)
 
 

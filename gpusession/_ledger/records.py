@@ -62,11 +62,14 @@ def encode(entry: Lease | Waiter) -> bytes:
             "idle": entry.released,
             "idle_after": entry.idle_after,
             "watcher": entry.watcher,
+            "low": entry.low,
         }
     else:
         size = entry.want.size
         record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
-        record["arrival"] = entry.arrival
+        # Release 8493615 would keep room for a low waiter that is itself giving way, which is a
+        # deadlock. It cannot read a record with no "arrival", and so passes that waiter.
+        record["low_arrival" if record.pop("low") else "arrival"] = entry.arrival
     return json.dumps(record | {"share": size.share, "bytes": size.nbytes}).encode()
 
 
@@ -102,6 +105,7 @@ def _lease(id: str, record: Any) -> Lease:
         since=_time(record["since"]),
         granted=_time(record["granted"]),
         parent=_text(record["parent"]),
+        low=_typed(record.get("low", False), bool),
         released=_typed(record["idle"], bool),
         idle_after=None if record.get("idle_after") is None else _time(record["idle_after"]),
         watcher=None if record.get("watcher") is None else _count(record["watcher"]),
@@ -118,8 +122,9 @@ def _waiter(id: str, record: Any) -> Waiter:
         replaces=_text(record["replaces"]),
         owner=_text(record["owner"]),
         mps=_typed(record["mps"], bool),
+        low="arrival" not in record,
     )
-    arrival = _count(record["arrival"])
+    arrival = _count(record["low_arrival" if want.low else "arrival"])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)
 
 

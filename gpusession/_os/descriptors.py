@@ -35,7 +35,7 @@ class Descriptor:
             try:
                 self._fds.extend(itertools.starmap(functools.partial(opener, **kwargs), [args]))
             except OSError:
-                self._drop()
+                self.drop()
                 raise
 
     def __enter__(self) -> "Descriptor":
@@ -70,9 +70,10 @@ class Descriptor:
                 if self._locked:  # A command may have left its copy with a background process.
                     self.unlock()
             finally:
-                self._drop()
+                self.drop()
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
+        """Close it without unlocking, so that another process's copy keeps the lock."""
         try:  # noqa: SIM105 (`suppress` would double the cost of reading the ledger.)
             next(map(os.close, iter(self._fds.pop, None)))
         except (OSError, IndexError):
@@ -89,4 +90,4 @@ def close_since(start: int, keep: Container[int]) -> None:
 
 def drop_inherited() -> None:
     for descriptor in list(_open):
-        descriptor._drop()  # Unlocking would release the parent's lock as well.
+        descriptor.drop()  # Unlocking would release the parent's lock as well.

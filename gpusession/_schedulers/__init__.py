@@ -32,6 +32,10 @@ def assignment(cards: Sequence[Card], count: int, *, simulated: bool) -> Assignm
     return next(filter(None, (s.assignment(cards, count) for s in deciding)), None)
 
 
+def allocation() -> str:
+    return next(filter(None, (s.allocation() for s in present())), "")
+
+
 def rank() -> Rank | None:
     return next(filter(None, (s.rank() for s in present())), None)
 

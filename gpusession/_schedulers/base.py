@@ -64,6 +64,10 @@ class Scheduler:
     def assignment(self, cards: Sequence[Card], count: int) -> Assignment | None:
         return None
 
+    def allocation(self) -> str:
+        """If it ends this process's descendants with a job of its own, that job in words."""
+        return ""
+
     def rank(self) -> Rank | None:
         return None
 

@@ -42,6 +42,9 @@ class Slurm(Scheduler):
             return [card for card in cards if str(card.index) in given]
         return cards
 
+    def allocation(self) -> str:
+        return f"Slurm job {_job()}"
+
     def why_hidden(self) -> str:
         return f"not given to Slurm job {_job()}"
 

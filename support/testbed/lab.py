@@ -1,17 +1,20 @@
 """A machine with a ledger of its own, and real processes on it."""
 
 import contextlib
+import json
 import os
 import pickle
 import select
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 TESTBED = Path(__file__).parent
@@ -159,6 +162,8 @@ class Lab:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
         paths = [str(TESTBED.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env |= {"GPUSESSION_DIR": str(self.ledger), "PYTHONPATH": os.pathsep.join(paths)}
+        self.state = folder / "state"
+        self.env["GPUSESSION_STATE"] = str(self.state)
         self.env |= machine.env if machine else {}
         self._puppets = []
         self._observer = None
@@ -190,7 +195,7 @@ class Lab:
         process(f"cuda.context(); pointer = cuda.alloc({nbytes}) if {nbytes} else None")
         return process
 
-    def run(self, *command, stdin=None, timeout=150, **settings):
+    def run(self, *command, stdin=None, timeout=150, cwd=None, **settings):
         return subprocess.run(
             [sys.executable, *map(str, command)],
             env=self.env | settings,
@@ -198,6 +203,7 @@ class Lab:
             capture_output=True,
             text=True,
             timeout=timeout,
+            cwd=cwd,
         )
 
     def command(self, *arguments, **options):
@@ -210,9 +216,37 @@ class Lab:
     def leases(self):
         return [lease for gpu in self.status()["gpus"] for lease in gpu["leases"]]
 
+    def submit(self, *arguments, **options):
+        done = self.command("submit", *arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return list(map(int, done.stdout.split()))
+
+    def history(self, *arguments):
+        done = self.command("history", "--json", *arguments)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)["jobs"]
+
+    def states(self):
+        """By id. It reads the store directly, which is far quicker than `history`."""
+        with contextlib.closing(sqlite3.connect(self.state / "jobs.db", timeout=30)) as db:
+            return dict(db.execute("SELECT id, state FROM jobs ORDER BY id"))
+
+    def detached(self):
+        """Its runners, supervisors and submitted jobs, which are no children of ours."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                ours = process.environ().get("GPUSESSION_STATE") == str(self.state)
+                found += [process] * (ours and all(p.pid != process.pid for p in self._puppets))
+        return found
+
     def files(self):
         return sorted(set(os.listdir(self.ledger)) - {"lock"}) if self.ledger.exists() else []
 
     def close(self):
         while self._puppets:
             self._puppets.pop().close()
+        while (self.state / "runners").exists() and (left := self.detached()):
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()

@@ -121,3 +121,23 @@ def test_a_job_goes_on_through_an_upgrade_and_its_later_children_are_capped(lab,
     child.kill()
     assert job.start("sys.exit(3)").process.wait() == 3
     eventually(lambda: not lab.leases())
+
+
+def test_a_low_waiter_never_deadlocks_with_the_release(lab, using):
+    release, today = using("release", lab), using("today", lab)
+    holder = lab.holder(**release)
+    run = sys.executable, "-m", "gpusession", "run", "--priority", "low", "--"
+    low = lab.process(prefix=run, **today)
+    eventually(lambda: "waiting for" in low.said)
+    waiters = {"first": lab.waiter(**release), "second": lab.waiter(**release)}
+    assert service_order(holder, waiters) == ["first", "second"]
+    waiters["second"].kill()
+    assert low("acquire(0.5).index") == 0
+    assert lab.process(**release)("len(status().gpus[0].leases[0].parts)") == 1
+
+
+def test_a_job_of_the_release_submits_without_its_pin(lab, using):
+    parent = lab.holder("'2GiB'", **using("release", lab))
+    child = child_of(lab, parent, using("today", lab))
+    child("os.system(f'{sys.executable} -m gpusession submit --mem 8G env')")
+    assert f"CUPY_GPU_MEMORY_LIMIT={7 * GiB}" in lab.command("logs", "-f", 1).stdout

@@ -110,9 +110,10 @@ class Server(RuleBasedStateMachine):
         gpus=st.lists(GPUS, min_size=1, unique=True),
         count=st.integers(1, 2),
         policy=st.sampled_from(["spread", "pack", "order"]),
+        low=st.booleans(),
     )
-    def arrive(self, user, size, gpus, count, policy):
-        self.join(user, Want(size, min(count, len(gpus)), tuple(gpus), policy))
+    def arrive(self, user, size, gpus, count, policy, low):
+        self.join(user, Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low))
 
     @rule(which=PICK)
     def grant(self, which):
@@ -198,6 +199,14 @@ class Server(RuleBasedStateMachine):
                 assert any(verdict.grant for verdict in self.verdicts().values())
                 del self.waiters[newcomer]
 
+    @invariant()
+    def low_waiters_take_nothing_from_normal_ones(self):
+        everyone, verdicts = self.waiters, self.verdicts()
+        self.waiters = {id: waiter for id, waiter in everyone.items() if not waiter.want.low}
+        for id, verdict in self.verdicts().items():
+            assert verdict.grant == verdicts[id].grant
+        self.waiters = everyone
+
     def teardown(self):
         """Promise 6: everyone is served although small jobs keep coming, from every user.
 
@@ -206,11 +215,11 @@ class Server(RuleBasedStateMachine):
         self.dying.clear()
         self.outsiders = dict.fromkeys(CAPACITY, 0)
         self.waiters = {id: w._replace(stopped=False) for id, w in self.waiters.items()}
-        present = set(self.waiters)
+        present = {id for id, waiter in self.waiters.items() if not waiter.want.low}
         for round in range(60 * (len(present) + 1)):
             if not present & set(self.waiters):
                 return
-            if len(self.waiters) < len(present) + 3:
+            if sum(not waiter.want.low for waiter in self.waiters.values()) < len(present) + 3:
                 for user in range(3):
                     self.join(user, Want(Size(share=0.25), 1, tuple(CAPACITY)))
             self.serve_all()

@@ -45,6 +45,7 @@ def test_it_works_once_installed(build, tmp_path, source):
 def test_the_readme_sweep_sets_itself_up(tmp_path):
     call("git", "clone", "-q", ROOT, tmp_path / "clone")
     env = os.environ | {"GPUSESSION_DIR": str(tmp_path / "ledger"), "CUDA_VISIBLE_DEVICES": ""}
+    env["GPUSESSION_STATE"] = str(tmp_path / "state")
     command = new_python(tmp_path), "tasks.py", "demo"
     output = call(*command, cwd=tmp_path / "clone", env=env, stderr=subprocess.STDOUT)
     assert "Using simulated GPUs" in output

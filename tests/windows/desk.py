@@ -85,6 +85,7 @@ class Desk:
         self.folder = folder
         self.ledger = folder / "ledger"
         self.env = {**os.environ, "GPUSESSION_DIR": str(self.ledger)}
+        self.env["GPUSESSION_STATE"] = str(folder / "state")
         self._processes = []
         self._observer = None
 

@@ -97,3 +97,17 @@ def test_status_shows_leases_and_the_queue(desk):
     assert [waiter["label"] for waiter in report["queue"]] == ["second"]
     page = desk.command("status").stdout
     assert all(word in page for word in ("Stand-in 8G", "first", "Queue", "second"))
+
+
+def test_history_works_and_the_queue_says_that_it_does_not(desk):
+    sleep = sys.executable, "-c", "import time; time.sleep(60)"
+    assert desk.command("run", "--max-time", "1s", "--", *sleep).returncode == 124
+    desk.holder("0.5")("dev.release()")
+    jobs = json.loads(desk.command("history", "--json").stdout)["jobs"]
+    assert [(job["kind"], job["state"]) for job in jobs] == [
+        ("run", "timeout"),
+        ("session", "done"),
+    ]
+    for command in (["submit", "--", *sleep], ["wait"]):
+        done = desk.command(*command)
+        assert (done.returncode, "does not work on Windows" in done.stderr) == (2, True)

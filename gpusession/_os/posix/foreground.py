@@ -3,11 +3,13 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 assert sys.platform != "win32"
 
@@ -18,8 +20,6 @@ class Foreground:
     """The command shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers work."""
 
     def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
-        # Out of the way of a script's own `exec 6>log`.
-        copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
         self._received: list[int] = []
         self._canary: subprocess.Popen[bytes] | None = None
         self._relaying = True  # Signals are kept until there is a command to receive them.
@@ -27,11 +27,8 @@ class Foreground:
             # One that is ignored, as under nohup, stays ignored for the command.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
-        try:
-            self.process = _start(words)
-        finally:
-            for fd in copies:
-                os.close(fd)
+        undo_locale_coercion()
+        self.process = start_program(words, keep_open)
         self._relaying = False
         self._relay()
         self._canary = _canary()
@@ -78,21 +75,25 @@ class Foreground:
         return True
 
 
-def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
-    _undo_locale_coercion()
-    # Descriptors stay open, for the lease and for what the shell has opened, as in `<(...)`.
+def start_program(
+    words: Sequence[str], keep_open: Sequence[int], **options: Any
+) -> subprocess.Popen[bytes]:
+    """As a shell would. Its descriptors stay open too, as for `<(...)`."""
+    # Out of the way of a script's own `exec 6>log`.
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
     try:
-        return subprocess.Popen(words, close_fds=False)
+        return subprocess.Popen(words, close_fds=False, **options)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-    import shutil
+        script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
+        return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False, **options)
+    finally:
+        for fd in copies:
+            os.close(fd)
 
-    script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
-    return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False)
 
-
-def _undo_locale_coercion() -> None:
+def undo_locale_coercion() -> None:
     """Under the C locale Python sets LC_CTYPE for itself. The command must not inherit that."""
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         given = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))

@@ -1,0 +1,46 @@
+"""Which of a user's queued jobs stand in the machine's line. The rest wait their turn unseen."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+#: How many different requests for the same GPUs stand in line at once, and how many in all.
+MOST_PER_PLACE, MOST = 4, 16
+
+
+class Candidate(NamedTuple):
+    """The next job of a batch that nothing holds back."""
+
+    job: int
+    batch: int
+    #: Equal for batches with the same request and priority, which therefore start in order.
+    request: str
+    #: Equal for batches that may go to the same GPUs.
+    place: str
+    low: bool = False
+    #: Whether it goes ahead of the user's other jobs.
+    next: bool = False
+
+
+def rank(candidate: Candidate) -> tuple[bool, int]:
+    return candidate.low, -candidate.batch if candidate.next else candidate.batch
+
+
+def to_stand_in_line(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The first of each request. Every place gets one before any gets more.
+
+    Low jobs stay out of line until the normal ones for their place have all started.
+    """
+    firsts: dict[tuple[str, str], Candidate] = {}
+    taken_by_normal: set[str] = set()
+    for candidate in sorted(candidates, key=rank):
+        taken_by_normal.update([] if candidate.low else [candidate.place])
+        if not candidate.low or candidate.place not in taken_by_normal:
+            firsts.setdefault((candidate.place, candidate.request), candidate)
+    seen: Counter[str] = Counter()
+    depths = {}
+    for candidate in firsts.values():
+        depths[candidate] = seen[candidate.place]
+        seen[candidate.place] += 1
+    chosen = sorted((c for c in depths if depths[c] < MOST_PER_PLACE), key=depths.__getitem__)
+    return sorted(chosen[:MOST], key=rank)

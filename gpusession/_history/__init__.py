@@ -1,0 +1,1 @@
+"""The user's own jobs, logs and history. See docs/store.md."""

@@ -1,0 +1,45 @@
+"""A command, with the options that `run` and `submit` share."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._core.request import Request, parse_max_time, parse_request
+from ..errors import InvalidRequestError
+from . import command_checks
+
+#: As the command line gives them, and as the store keeps them. One that was not given is left out.
+OPTIONS = ("mem", "count", "devices", "timeout", "label", "mps", "priority", "strict", "max_time")
+FAILURE, CANNOT_RUN, NOT_FOUND, TIMED_OUT = 125, 126, 127, 124
+
+
+class CannotRun(InvalidRequestError):
+    code = CANNOT_RUN
+
+
+class Spec(NamedTuple):
+    words: list[str]
+    options: Mapping[str, Any]
+    request: Request
+    strict: bool
+    max_time: float
+
+
+def parse_spec(words: list[str], options: Mapping[str, Any], label: str | None = None) -> Spec:
+    arguments = {
+        name: value for name, value in options.items() if name not in ("strict", "max_time")
+    }
+    arguments["label"] = options.get("label") or label or command_checks.label(words)
+    limits = bool(options.get("strict")), parse_max_time(options.get("max_time"))
+    return Spec(words, options, parse_request(**arguments), *limits)
+
+
+def check_program(program: str) -> None:
+    """A mistake in it should be known before a wait of hours, and not after it."""
+    if shutil.which(program) is None:
+        there = os.path.dirname(program) and os.path.exists(program)
+        problem = "not executable" if there else "command not found"
+        error = CannotRun(f"{program}: {problem}.{command_checks.hint(program)}")
+        error.code = CANNOT_RUN if there else NOT_FOUND
+        raise error

@@ -1,0 +1,150 @@
+"""A command under a lease, from its claim to its record. `run` and `submit` both come here."""
+
+import errno
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from .._caps import console
+from .._claim.caller import Caller
+from .._claim.process import PROCESS
+from .._history.folder import JOB_VARIABLE
+from .._history.record import Record, exit_fields, process_fields
+from .._session import open_session
+from ..errors import GpuSessionError, InvalidRequestError
+from . import command_checks
+from .child import Child, ending
+from .family import Family, end_all
+from .spec import CANNOT_RUN, FAILURE, NOT_FOUND, TIMED_OUT, Spec
+from .summary import last_line
+
+
+class Watch:
+    """It is made by waiting for the lease."""
+
+    def __init__(self, spec: Spec, caller: Caller) -> None:
+        if (loses := command_checks.hides_our_path(spec.words)) and not spec.request.mps:
+            console.say(
+                f"`{loses}` drops PYTHONPATH, so PyTorch and TensorFlow will not be capped."
+            )
+        self._spec = spec
+        request = spec.request._replace(builds=command_checks.builds_of(spec.words))
+        self._session = open_session(request, caller)
+        assert PROCESS.state.lease is not None
+        self.lease = PROCESS.state.lease
+        if (
+            spec.strict
+            and not self._session.simulated
+            and (usage := self._session.usage()).current is None
+        ):
+            self._session.release()
+            fix = "Use --mps, or neither." if sys.platform == "linux" else "Leave it out."
+            raise InvalidRequestError(f"--strict cannot work: {usage.note}.", fix=fix)
+        #: If we have ended the command: the state that this gives it, and why.
+        self.verdict: tuple[str, str] | None = None
+
+    def see_through(
+        self, record: Record, start: Callable[[list[int]], Child], output: int
+    ) -> tuple[int, dict[str, Any]]:
+        """Gives the exit code, and what to record. *start* gets the descriptors to pass on.
+
+        *output* is the descriptor to which the command writes its errors.
+        """
+        lease, token = self.lease, record.take_token()
+        os.environ.update({JOB_VARIABLE: token.path} if token else {})
+        # With these, the lease and the record outlive us if we are killed.
+        keep_open = [
+            *lease.descriptors,
+            *PROCESS.pin.descriptors,
+            *([token.descriptor.fd] if token else []),
+        ]
+        began, began_at, written = time.monotonic(), time.time(), _size(output)
+        try:
+            child = start(keep_open)
+        except OSError as error:
+            self._session.release()
+            console.say(note := f"{self._spec.words[0]}: {error.strerror}.")
+            code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
+            return code, {"state": "failed", "exit": code, "note": note}
+        with suppress(GpuSessionError):  # Our own PID serves for as long as we live.
+            lease.hand_to(child.pid)
+        if record.save(started=began_at, **lease.summary(), **process_fields(child.pid)):
+            self.verdict = "cancelled", "It was cancelled as it started."
+        code = self._wait(child, record, began)
+        lease.end_with_process()
+
+        how = ending(code) if code else "finished"
+        seconds, failed = time.monotonic() - began, code != 0
+        console.say(last_line(how, seconds, self._session, lease, failed=failed))
+        fields = {"state": "failed" if failed else "done", "ended": time.time(), **lease.summary()}
+        fields |= exit_fields(code)
+        if self.verdict:
+            fields["state"], fields["note"] = self.verdict
+            # It did not finish, however politely it left.
+            code = TIMED_OUT if fields["state"] == "timeout" else code or FAILURE
+            fields |= {"exit": code} if code > 0 else {}
+        elif failed:
+            fields["cause"] = _cause(token.read() if token else b"", _tail(output, written))
+        return code, fields
+
+    def _wait(self, child: Child, record: Record, began: float) -> int:
+        lease, spec, saved = self.lease, self._spec, began
+        while not self.verdict:
+            # A short job must not slip between two samples, and a long one must not pay for many.
+            elapsed = time.monotonic() - began
+            pause = min(0.02 + elapsed / 50, 1, max(0, spec.max_time - elapsed))
+            if (code := child.wait(pause)) is not None:
+                return code
+            with suppress(GpuSessionError):
+                lease.meter.read(lease.record)
+                if elapsed < 10:  # After that, the upkeep's look is enough.
+                    lease.watchdog.look(lease.record)
+            if spec.strict and (breach := lease.meter.overrun or lease.watchdog.strayed):
+                self.verdict = "failed", f"{breach} Ending it, as --strict asks."
+            elif time.monotonic() - began >= spec.max_time:
+                self.verdict = (
+                    "timeout",
+                    f"It has run for {spec.options['max_time']}. Ending it, as --max-time asks.",
+                )
+            elif time.monotonic() > saved + 5:
+                saved = time.monotonic()
+                record.touch()
+                if record.fields.get("peak") != lease.summary()["peak"]:
+                    record.save(**lease.summary())
+        console.say(self.verdict[1])
+        end_all([Family(child.pid, token=record.fields.get("token"))])
+        return child.wait(None) or 0
+
+
+def _size(fd: int) -> int:
+    with suppress(OSError):
+        return os.fstat(fd).st_size
+    return 0
+
+
+def _tail(fd: int, start: int) -> bytes:
+    """The beginning and the end of what a command has written, if that went to a file."""
+    path, most = f"/proc/self/fd/{fd}", 2**19
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(start)
+                head = file.read(most)
+                file.seek(max(file.tell(), _size(fd) - most))
+                return head + file.read(most)
+    return b""
+
+
+def _cause(reports: bytes, output: bytes) -> str | None:
+    from .._explain import explain
+
+    errors = []
+    for line in reports.splitlines():
+        with suppress(ValueError, AttributeError):
+            errors.append(str(json.loads(line).get("error", "")).encode(errors="replace"))
+    causes = explain(b"\n".join([output, *errors]))
+    return causes[0].cause if causes else None
