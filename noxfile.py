@@ -62,6 +62,13 @@ def tests(session):
     pytest(session, "-n", "3")
 
 
+@nox.session(tags=["heavy"])
+def slow(session):
+    """The tests that would take the default suite past five minutes."""
+    install(session, "test", "jax")
+    pytest(session, "-n", "3", "-m", "slow")
+
+
 for version in nox.project.python_versions(PROJECT):
     if version != "{}.{}".format(*sys.version_info):
 
@@ -77,7 +84,9 @@ for version in nox.project.python_versions(PROJECT):
             files = [
                 "tests/claim/test_one_process.py",
                 "tests/claim/test_children.py",
+                "tests/claim/test_nesting.py",
                 "tests/jobs/test_executor.py",
+                "tests/jobs/test_submit.py",
             ]
             pytest(session, "-n", "3", *files, python=home / "bin/python")
 

@@ -93,7 +93,8 @@ def history():
             with contextlib.closing(sqlite3.connect(lab.state / "jobs.db")) as db, db:
                 names = ", ".join(row[1] for row in db.execute("PRAGMA table_info(jobs)") if row[0])
                 copies = names.replace("ended", f"ended - (n <= {stored - 100}) * (86400 + n)")
-                numbers = f"WITH RECURSIVE t(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM t LIMIT {stored - 1})"
+                count = f"SELECT 1 UNION ALL SELECT n + 1 FROM t LIMIT {stored - 1}"
+                numbers = f"WITH RECURSIVE t(n) AS ({count})"
                 db.execute(f"{numbers} INSERT INTO jobs ({names}) SELECT {copies} FROM jobs, t")
             assert len(lab.history("--since", "12h")) == 100
             times = [timed(lambda: lab.command("history", "--since", "12h")) for _ in range(7)]

@@ -60,7 +60,7 @@ class Pin:
     def note_changes(self) -> None:
         outer = _outer(self.environment.original(_OUTER_VARIABLE))
         for name, (before, ours, *_) in self.environment.changes.items():
-            if name != _OUTER_VARIABLE:
+            if name not in (_OUTER_VARIABLE, LEASE_VARIABLE):
                 inherited = outer.get(name)
                 outer[name] = [
                     inherited[0] if inherited and inherited[1] == before else before,

@@ -82,6 +82,8 @@ class Store:
             try:
                 stop.begin()
                 opened.append(db := sqlite3.connect(path, self._patience, isolation_level=None))
+                # To delete the journal at each commit is slow, and a power cut could undo it.
+                db.executescript("PRAGMA journal_mode=PERSIST; PRAGMA journal_size_limit=262144")
                 db.execute(begin)
                 self._check_format(db)
                 result = work(db)

@@ -3,7 +3,7 @@
 import pytest
 
 TRIAL = """
-import json, random, signal, traceback
+import json, random, signal, timeit, traceback
 from gpusession._claim.process import PROCESS
 from gpusession._os import descriptors, threads
 
@@ -101,6 +101,7 @@ CASES = {
     ("case", "cuda_started"),
     [*((case, False) for case in CASES), ("a claim", True), ("a release", True)],
 )
+@pytest.mark.slow
 def test_at_every_line(build, case, cuda_started):
     lab = build(1)
     lab.holder("0.5")
@@ -131,7 +132,7 @@ def test_from_a_timer_at_random_moments(build):
     assert (
         job("""
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        start = time.perf_counter(); block(); longest = time.perf_counter() - start
+        longest = min(timeit.repeat(block, number=1, repeat=30))
         before, chance, interrupts = traces(), random.Random(0), 0
         for _ in range(600):
             delay = chance.uniform(1e-6, longest)
