@@ -80,7 +80,7 @@ def _check(command: str, where: str) -> None:
     if len(command.encode()) > _LONGEST_LINE:
         raise _refusal(f"{where} is longer than {_LONGEST_LINE:,} bytes.")
     if _is_doubtful(command):
-        checked = subprocess.run([shell(), "-n", "-c", command], capture_output=True)
+        checked = subprocess.run([shell(), "-n", "-c", command.encode()], capture_output=True)
         if checked.returncode != 0:
             raise _refusal(f"{where} is not a whole shell command. Each must stand on one line.")
 

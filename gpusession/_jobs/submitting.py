@@ -38,7 +38,9 @@ class Command(NamedTuple):
 
     @staticmethod
     def of_line(line: str, shell: str) -> "Command":
-        return Command(line, [shell, "-c", line], command_checks.label(jobs_file.words_of(line)))
+        as_saved = os.fsdecode(line.encode())  # The shell gets the file's bytes in any locale.
+        label = command_checks.label(jobs_file.words_of(line))
+        return Command(line, [shell, "-c", as_saved], label)
 
 
 class Order(NamedTuple):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 import sys
 import time
@@ -67,6 +68,10 @@ def supervise(store: Store, queue: Queue, id: int, runner: int, turn: int) -> No
     except (GpuSessionError, OSError) as error:
         end_unstarted("failed", f"It could not be started. {error}", FAILURE)
     else:
+        if shutil.disk_usage(store.folder.path).free < 2**20:
+            # One job after another would fail at its first line of output.
+            end_unstarted("queued", "It cannot start yet. The disk for its log is full.")
+            return
         signal.signal(WITHDRAW, lambda *_: None)
         _run(store, queue, id, spec, watch, said.getvalue())
     finally:

@@ -1,6 +1,5 @@
 """A command under a lease, from its claim to its record. `run` and `submit` both come here."""
 
-import errno
 import json
 import os
 import sys
@@ -65,10 +64,10 @@ class Watch:
         began, began_at, written = time.monotonic(), time.time(), _size(output)
         try:
             child = start(keep_open)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._session.release()
-            console.say(note := f"{self._spec.words[0]}: {error.strerror}.")
-            code = NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN
+            console.say(note := f"{self._spec.words[0]}: {getattr(error, 'strerror', error)}.")
+            code = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
             return code, {"state": "failed", "exit": code, "note": note}
         with suppress(GpuSessionError):  # Our own PID serves for as long as we live.
             lease.hand_to(child.pid)

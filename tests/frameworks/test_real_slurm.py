@@ -1,5 +1,6 @@
 """A real one-node Slurm, without cgroups, in network and PID namespaces of its own."""
 
+import json
 import socket
 
 import pytest
@@ -72,3 +73,15 @@ def test_jobs_stay_on_their_gpus_and_tasks_divide_them(node):
 def test_jobs_share_a_card_through_shards(node):
     jobs = f"jobs = [srun('--gres=shard:2', {SHOW.format(60)!r}) for _ in range(2)]\n"
     assert node(jobs + "[job.stdout.readline() for job in jobs]") == [f"0 {OFFER // 2}\n"] * 2
+
+
+def test_a_jobs_queue_uses_only_its_own_gpus(node):
+    node(f"held = srun('--gres=gpu:1', {SHOW.format(60)!r}); held.stdout.readline()")
+    script = (
+        "import os, sys; command = sys.executable + ' -m gpusession '; "
+        "os.system(f'yes true | head -4 | {command} submit --file - && {command} wait')"
+    )
+    assert "keep it alive" in node(f"srun('--gres=gpu:1', {script!r}).communicate()[0]")
+    jobs = node("subprocess.getoutput(sys.executable + ' -m gpusession history --json')")
+    submitted = [job for job in json.loads(jobs)["jobs"] if job["kind"] == "submit"]
+    assert [(job["state"], job["gpus"]) for job in submitted] == [("done", [1])] * 4

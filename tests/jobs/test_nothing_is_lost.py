@@ -166,7 +166,7 @@ def test_a_disk_that_cannot_be_written_for_a_while(lab, fault, cure):
             return done.returncode, done.stdout, done.stderr
         def states():
             return [job["state"] for job in json.loads(command("history", "--json")[1])["jobs"]]
-        os.system("mount -t tmpfs -o size=256k,mode=700 none {lab.state}")
+        os.system("mount -t tmpfs -o size=4m,mode=700 none {lab.state}")
         for script in ({until(lab, "gate")!r}, {note(lab, "second")!r}):
             command("submit", "--count", "2", "sh", "-c", script)
     """)
@@ -176,9 +176,9 @@ def test_a_disk_that_cannot_be_written_for_a_while(lab, fault, cure):
     assert (code, ids, "job store" in said) == (2, "", True)
     (lab.folder / "gate").touch()
     eventually(lambda: not lab.leases())
-    code, _, said = inside("command('run', 'true')")
+    code, _, said = inside("command('run', '--label', 'x', 'true', 'too long to fit' * 8000)")
     assert (code, said.count("missing from `gpusession history`")) == (0, 1)
-    assert (inside("states()"), noted(lab)) == (["running", "queued"], [])
+    assert (inside("states()[1:]"), noted(lab)) == (["queued"], [])
     inside(f"os.system({cure.format(lab.state)!r})")
     assert inside("command('wait')[0], states()") == (0, ["done", "done"])
     assert noted(lab) == ["second"]

@@ -273,6 +273,14 @@ def test_a_file_as_people_save_it_gives_the_same_jobs(tmp_path, saved):
     assert read_commands(str(path)) == CLEAN.splitlines()
 
 
+def test_the_shell_gets_a_files_bytes_in_any_locale(lab):
+    (path := lab.folder / "jobs.txt").write_bytes('echo "l\'été" >name'.encode())
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    lab.submit("--file", path, cwd=lab.folder, **ascii_only)
+    assert lab.command("wait").returncode == 0
+    assert (lab.folder / "name").read_bytes() == "l'été\n".encode()
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
