@@ -11,9 +11,12 @@ from .._core.model import Lease
 from .._core.sizes import show
 from .._gpu.attribution import attribute
 from .._gpu.machine import Machine
+from .._os import processes
 from .notice import ipython
 
 IDLE_VARIABLE = "GPUSESSION_IDLE"
+#: The share of a core that a resting process may use, as for the thread that watches its lease.
+_RESTING = 0.02
 
 
 class Activity:
@@ -26,6 +29,7 @@ class Activity:
         self.idle_after = limit + self._period + 2 if limit < 2**32 else None
         self.start()
         self._memory: object = None
+        self._cpu_seconds = self._cpu_excess = 0.0
         self._told = self._message_waits = False
 
     def start(self) -> None:
@@ -47,7 +51,7 @@ class Activity:
         return False
 
     def _has_worked(self, lease: Lease, since: float) -> bool:
-        memory, worked = [], False
+        memory, worked, crowded = [], False, False
         for card in (card for card in self._machine.cards if card.uuid in lease.parts):
             reading = self._machine.gpus.read(card)
             # Samples are stamped when they are taken, a little before they can be read.
@@ -60,10 +64,20 @@ class Activity:
             # The work of a client of MPS is put down to its server.
             servers = [process for process in found if process.kind == "service"] if own else []
             worked |= any(process.pid in working for process in [*own, *servers])
+            crowded |= bool(working)
+        # NVML samples whoever has the GPU, so a busy neighbour hides light work altogether.
+        worked |= self._uses_cpu({process.pid for process in memory}, since) and crowded
         # A process that came and went between two samples is known only by its changes of memory.
         worked |= self._memory not in (None, memory)
         self._memory = memory
         return worked
+
+    def _uses_cpu(self, pids: set[int], since: float) -> bool:
+        """The kernel counts in steps of 10 ms, so what is left over is carried to the next look."""
+        total = sum(processes.stat(pid).cpu_seconds for pid in pids)
+        excess = total - self._cpu_seconds - _RESTING * (time.time() - since) + self._cpu_excess
+        self._cpu_seconds, self._cpu_excess = total, max(0, excess) if excess < 0.03 else 0
+        return excess >= 0.03
 
     def _tell(self, lease_id: str) -> None:
         self._message_waits = False

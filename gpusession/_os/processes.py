@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 _EXITING = 0x4  # PF_EXITING
+_TICKS_A_SECOND = 100
 
 
 class Stat(NamedTuple):
@@ -11,14 +12,16 @@ class Stat(NamedTuple):
     stopped: bool = False
     #: Whether it has ended or is doing so. The driver lists such a process a while longer.
     gone: bool = True
+    cpu_seconds: float = 0.0
 
 
 def stat(pid: int) -> Stat:
     head, _, tail = read(pid, "stat").rpartition(b")")  # The name may hold brackets too.
-    if len(fields := tail.split(None, 7)) < 8:
+    if len(fields := tail.split(None, 13)) < 14:
         return Stat()
     name = head.partition(b"(")[2].decode(errors="replace")
-    return Stat(name, int(fields[1]), fields[0] in b"Tt", bool(int(fields[6]) & _EXITING))
+    exiting, ticks = bool(int(fields[6]) & _EXITING), int(fields[11]) + int(fields[12])
+    return Stat(name, int(fields[1]), fields[0] in b"Tt", exiting, ticks / _TICKS_A_SECOND)
 
 
 def read(pid: int, file: str) -> bytes:

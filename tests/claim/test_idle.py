@@ -61,6 +61,16 @@ def test_work_anywhere_under_a_lease_keeps_it_busy_and_makes_it_busy_again(build
     eventually(lambda: idle(lab) == {"idle child", "stopped"})
 
 
+def test_beside_a_busy_neighbour_a_process_that_uses_the_cpu_may_be_working_unseen(build):
+    lab = build(2)
+    lab.holder("'2GiB', devices=0, label='neighbour'").start(KEEP_WORKING)
+    for gpu in (0, 1):
+        job = lab.holder(f"'2GiB', devices={gpu}, label='on {gpu}'", uses=GiB, **SOON)
+        job.start("while True: sum(range(10**6)); time.sleep(0.1)")
+    lab.holder("'2GiB', devices=0, label='resting'", uses=GiB, **SOON)
+    eventually(lambda: idle(lab) == {"on 1", "resting"})
+
+
 def test_where_work_cannot_be_measured_a_lease_is_busy(build):
     labs = [build(1, pids="hidden"), build(1, unsupported=["nvmlDeviceGetProcessUtilization"])]
     labs += [build(1)]
