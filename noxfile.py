@@ -191,7 +191,12 @@ def bench(session):
         install(session, "test")
     else:
         install_for_gpu(session, *nox.project.dependency_groups(PROJECT, "peers"))
-    parts = ["overhead", "queueing", "jobs", *(["peers", "throughput"] if cuda_major() else [])]
+    parts = [
+        "overhead",
+        "queueing",
+        "jobs",
+        *(["peers", "throughput", "sizing"] if cuda_major() else []),
+    ]
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)
 
@@ -199,5 +204,5 @@ def bench(session):
 @nox.session
 def gpu(session):
     """The real thing. GPU 0 must be idle and have 24 GiB or more."""
-    install_for_gpu(session)
+    install_for_gpu(session, "transformers", "accelerate", "lightning")
     pytest(session, "-s", "tests/real_gpu")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from types import TracebackType
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from . import _schedulers
 from ._caps import driver
@@ -22,6 +22,7 @@ from ._claim.resolving import Claim, resolve, scheduled
 from ._claim.runtime import budgets, runtime_for
 from ._claim.selecting import Selection, check_installed, find_machine, select
 from ._claim.waiting import Wait
+from ._core import models
 from ._core.durations import parse_duration
 from ._core.model import Part, Want
 from ._core.request import Request, parse_request
@@ -30,6 +31,9 @@ from ._core.text import Table
 from ._figures import Gpu, Usage
 from ._gpu.machine import Machine
 from .errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from ._claim.sizing import Sizer
 
 
 def acquire(
@@ -44,6 +48,7 @@ def acquire(
     policy: Literal["spread", "pack"] = "spread",
     fallback: Literal["cpu"] | None = None,
     mps: bool = False,
+    model: str | Iterable[str] | None = None,
 ) -> Session:
     """Claim room on a GPU, pin this process to it, and cap its frameworks.
 
@@ -53,7 +58,8 @@ def acquire(
 
     Args:
         mem: The budget on each GPU, context included: a share (``0.3``, ``"30%"``), a size
-            (``"8GiB"``, or an int of bytes), or None for the whole GPU.
+            (``"8GiB"``, or an int of bytes), ``"auto"`` for what this job has needed before, or
+            None for the whole GPU.
         count: How many GPUs. They are granted together or not at all.
         growth: Take memory as needed. With False, take the budget at once.
         timeout: How long to wait for room, as seconds or as text such as ``"10m"``. None waits as
@@ -64,6 +70,7 @@ def acquire(
         policy: ``"spread"`` takes the emptiest GPU, ``"pack"`` the fullest that fits.
         fallback: ``"cpu"`` gives a CPU session where the machine has no GPU.
         mps: Run under NVIDIA MPS, for a cap that the driver enforces and for concurrent kernels.
+        model: A part of a GPU's name, such as ``"A100"``, or several in order of preference.
     """
     request = parse_request(
         mem,
@@ -77,6 +84,7 @@ def acquire(
         policy=policy,
         fallback=fallback,
         mps=mps,
+        model=model,
     )
     check_installed(request)
     return open_session(request, Caller(frame=sys._getframe(1)))
@@ -128,14 +136,16 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
     with ExitStack() as rollback:
         rollback.callback(PROCESS.enter, before)
         PROCESS.enter(before._replace(phase=Phase.WAITING))
-        claim, lease = Claim(request), None
+        request = request._replace(identity=request.identity or caller.identity(request))
+        claim, lease, sizer = Claim(request), None, None
         if machine:
             with scheduled(machine, request) as assignment:
                 runtime.check_process(machine)
                 claim = resolve(request, machine, assignment)
                 selection = select(claim, machine, runtime)
                 runtime.check_mps(request, machine, selection.cards)
-                lease = _wait_for_lease(claim, machine, selection, timeout, caller)
+                lease, sizer = _wait_for_lease(claim, machine, selection, timeout, caller)
+                claim = claim._replace(size=lease.record.size) if sizer else claim
 
         pin_before = PROCESS.pin.snapshot()
         rollback.callback(PROCESS.pin.revert, pin_before)
@@ -146,8 +156,10 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
 
         grant.nesting.called(claim.size, Use.UNKNOWN)
         # A part of a lease is in the history as that lease, and a launcher records its own jobs.
-        grant.is_recorded = bool(caller.frame and lease and not lease.record.parent)
+        grant.is_recorded = bool(caller.frame and lease and (sizer or not lease.record.parent))
         grant.asked_at = caller.asked_at
+        if sizer:
+            sizer.conclude(grant)
         # On a real GPU the lease takes the place of what an earlier session had left behind.
         beneath = None if runtime.on_gpu else before
         task = _schedulers.task()
@@ -157,7 +169,7 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
 
 def _wait_for_lease(
     claim: Claim, machine: Machine, selection: Selection, timeout: float, caller: Caller
-) -> HeldLease:
+) -> tuple[HeldLease, Sizer | None]:
     request, size = claim.request, claim.size
     uuids = tuple(card.uuid for card in selection.cards)
     # What this process holds already is on record, so that it does not wait for itself.
@@ -165,8 +177,9 @@ def _wait_for_lease(
     if selection.bound and leftovers is None:
         leftovers = PROCESS.new_lease(machine, request.label)
         leftovers.note_leftovers(dict.fromkeys(uuids, Part(0)), selection.parent)
+    places = (models.preference(card.name, request.models) or 0 for card in selection.cards)
     want = Want(
-        leftovers.at_least(size) if leftovers else size,
+        size,
         claim.count,
         uuids,
         policy="order" if claim.devices or selection.bound else request.policy,
@@ -175,10 +188,21 @@ def _wait_for_lease(
         owner=request.owner,
         mps=request.mps or driver.finds_mps(),
         low=request.low or bool(claim.inherited and claim.inherited.low),
+        preferences=tuple(places) if len(request.models) > 1 else (),
     )
-    lease = PROCESS.new_lease(machine, request.label)
-    Wait(lease, want, timeout, caller, selection.passed_over).until_granted()
-    return lease
+    lease, sizer = PROCESS.new_lease(machine, request.label), None
+    lease.meter.start(PROCESS.pin.caps)
+    if request.auto and request.identity:
+        from ._claim.sizing import Sizer  # On demand: no other claim may open the store.
+
+        sizer = Sizer(request.identity, request.too_little, want, lease)
+
+    def wanted() -> Want:
+        now = sizer.want() if sizer else want
+        return now._replace(size=leftovers.at_least(now.size)) if leftovers else now
+
+    Wait(lease, wanted(), timeout, caller, selection.passed_over, wanted).until_granted()
+    return lease, sizer
 
 
 class Session:
@@ -277,6 +301,7 @@ class Session:
         if self is not current():
             return
         try:
+            self._grant.error = self._grant.error or sys.exc_info()[1]  # As in a `finally`.
             if self._lease:
                 self._lease.cancel_wait()
             PROCESS.exclusively(lambda _: PROCESS.release() if self is current() else None)

@@ -46,21 +46,8 @@ def stand_down() -> None:
         _watcher.caps.enforce(None)
 
 
-def _report_error() -> None:
-    """`gpusession run` does not read a command's output, so this is how it learns of an error."""
-    error, path = getattr(sys, "last_value", None), os.environ.get("GPUSESSION_JOB")
-    if isinstance(error, Exception) and path:
-        import json
-        import traceback
-
-        text = "".join(traceback.format_exception(type(error), error, None))[-20000:]
-        try:
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                file.write(json.dumps({"error": text}).encode() + b"\n")
-        except OSError:
-            pass
-
-
-atexit.register(_report_error)
+if os.environ.get("GPUSESSION_JOB"):
+    _listen = '"measure": true' in os.environ["GPUSESSION_CAP"]
+    atexit.register(__import__("_gpusession_reports").LastWords(listen=_listen).report)
 _watcher = _ImportWatcher()
 sys.meta_path.insert(0, _watcher)

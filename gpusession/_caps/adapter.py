@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import console
+from . import console, driver
 from .environment import Environment
 from .import_hook import real_module
 
@@ -25,6 +26,10 @@ class Cap(NamedTuple):
     hard: bool = False
     #: For a rank, the one GPU that it may preallocate on.
     own: int | None = None
+    #: Whether the framework is to report its limit as the size of the GPU.
+    reported: bool = False
+    #: Whether a high-water mark is worth some time at each allocation.
+    measure: bool = False
 
     def each(self) -> list[tuple[int, int]]:
         return [(n, limit) for n, limit in enumerate(self.limits) if limit is not None]
@@ -70,6 +75,8 @@ class Adapter:
         self._patches: list[tuple[Any, str, Any, Any]] = []
         self._warned: set[str] = set()
         self.attached = False
+        #: By device, the most that it has had in use, and the most in its pool.
+        self.marks: dict[int, tuple[int, int]] = {}
 
     @property
     def module(self) -> Any:
@@ -92,7 +99,7 @@ class Adapter:
     def detach(self) -> None:
         for owner, attribute, original, patched in reversed(self._patches):
             if getattr(owner, attribute) is patched:
-                setattr(owner, attribute, original)
+                _assign(owner, attribute, original)
         self._patches.clear()
         self._warned.clear()
 
@@ -113,6 +120,33 @@ class Adapter:
     def reach(self, ordinal: int) -> int:
         """How far a pool whose limit can no longer be changed may grow."""
         return 0
+
+    def high_water(self, ordinal: int) -> tuple[int, int] | None:
+        """The most in use and in its pool by its own count, which a script can reset."""
+        return None
+
+    def update_marks(self) -> None:
+        for ordinal in range(len(driver.visible())):
+            with suppress(Exception):  # After a GPU fault, or with an allocator that keeps none.
+                now, (used, pool) = self.high_water(ordinal), self.marks.get(ordinal, (0, 0))
+                if now:
+                    self.marks[ordinal] = max(used, now[0]), max(pool, now[1])
+
+    def reported_total(self, ordinal: int) -> int | None:
+        """What the framework should give as the size of a GPU. None leaves it the card's."""
+        cap = self.cap()
+        return dict(cap.each()).get(ordinal) if cap and cap.reported else None
+
+    def reported_memory(
+        self, ordinal: int, card: tuple[int, int], own_limit: float
+    ) -> tuple[int, int]:
+        """The free and the total memory, given the *card*'s and any limit of the script's own."""
+        total, cap = self.reported_total(ordinal), self.cap()
+        if total is None or cap is None:
+            return card
+        free = max(0, int(min(total, own_limit)) - self.held(ordinal))
+        # Under MPS the driver's figure is this process's own, and also counts other libraries.
+        return min(free, card[0]) if cap.hard else free, total
 
     def free_cache(self) -> None:
         """Give unused memory back to the driver."""
@@ -139,6 +173,14 @@ class Adapter:
         setattr(owner, attribute, patched)
         return True
 
+    def patch_property(self, owner: Any, attribute: str, wrapper: Callable[..., Any]) -> None:
+        """Make the attribute of every instance ``wrapper(instance, its true value)``."""
+        original = getattr(owner, attribute, None)
+        if original is not None:
+            patched = property(lambda instance: wrapper(instance, original.__get__(instance)))
+            self._patches.append((owner, attribute, original, patched))
+            _assign(owner, attribute, patched)
+
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
@@ -157,6 +199,18 @@ class Adapter:
                 f"{wanted / 2**30:.1f} GiB: it cannot change once {self.title} has started. "
                 "Restart the process, and call acquire() with the final size first."
             )
+
+
+def _assign(owner: Any, attribute: str, value: Any) -> None:
+    try:
+        setattr(owner, attribute, value)
+    except TypeError:
+        # A Cython class refuses. A subclass would not do, since arrays hand out the class itself.
+        import ctypes
+        import gc
+
+        gc.get_referents(vars(owner))[0][attribute] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def warm_block(limit: int, held: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
 import json
@@ -11,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from .._boot import _gpusession_builds as builds
+from .._boot._gpusession_reports import report
 from ..errors import IncompatibleError
 from . import console, driver
 from .adapter import Adapter, Cap, whole_pages
@@ -20,6 +22,7 @@ from .import_hook import ImportHook
 
 #: Children find the plan here.
 PLAN_VARIABLE = "GPUSESSION_CAP"
+REPORT_VARIABLE = "GPUSESSION_REPORT"
 OVERRIDE = f"To try it all the same, set {builds.CHECK_VARIABLE}=off."
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -42,6 +45,8 @@ class Plan(NamedTuple):
     #: Each GPU's name and compute capability, and the newest CUDA that the driver runs.
     cards: Sequence[tuple[str, tuple[int, int] | None]] = ()
     driver_cuda: tuple[int, int] | None = None
+    #: Whether the size was chosen by ``mem="auto"``, so that it pays to measure more closely.
+    measure: bool = False
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -88,6 +93,8 @@ class Caps:
                 adapter.detach()
             return
         self.hook.install()
+        atexit.unregister(self._report)
+        atexit.register(self._report)
         for adapter in self.imported():
             if not adapter.attached:
                 self._check_build(adapter, adapter.module.__file__)
@@ -107,6 +114,24 @@ class Caps:
             return []
         adapters = self.imported() if self.plan is None else self.adapters.values()
         return [a for a in adapters if (a.attached or self.plan is None) and a.started()]
+
+    def high_water(self) -> list[tuple[str, int, int]]:
+        """For each GPU that the frameworks have used: its UUID, their most in use and in pools."""
+        if not driver.started():
+            return []
+        for adapter in self.running():
+            adapter.update_marks()
+        found = []
+        for ordinal, uuid in enumerate(driver.visible()):
+            marks = [a.marks[ordinal] for a in self.adapters.values() if ordinal in a.marks]
+            if any(used for used, _ in marks):
+                found.append((uuid, sum(used for used, _ in marks), sum(p for _, p in marks)))
+        return found
+
+    def _report(self) -> None:
+        marks = self.high_water() if self.plan and os.environ.get("GPUSESSION_JOB") else None
+        if marks:
+            report(marks=marks)
 
     def inspect(self) -> None:
         """Warn about whatever has gone wrong since the frameworks were capped."""
@@ -233,4 +258,6 @@ def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
         plan.sole and part == 1,
         plan.hard,
         places.index(plan.own) if plan.own is not None and plan.own in places else None,
+        not plan.sole and os.environ.get(REPORT_VARIABLE, "").strip().lower() != "card",
+        plan.measure,
     )

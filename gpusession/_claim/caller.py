@@ -3,9 +3,11 @@
 import os
 import sys
 import time
+from contextlib import suppress
 from types import FrameType
 
 from .._caps.import_hook import real_module
+from .._core.request import Identity, Request
 from .notice import Notice
 
 
@@ -23,6 +25,16 @@ class Caller:
     def is_stopped(self) -> bool:
         """Whether a grant would lie unused for now, so that others should be served first."""
         return False
+
+    def identity(self, request: Request) -> Identity:
+        """The program, with its arguments and the function of it that has called `acquire`."""
+        folder = None
+        with suppress(OSError):  # It has been deleted.
+            folder = os.getcwd()
+        arguments = [] if real_module("ipykernel") else sys.argv
+        caller = self.frame and self.frame.f_code.co_name
+        job = request.label or (folder, program_name())
+        return Identity(repr(job), repr((folder, arguments, caller, request.count)))
 
 
 def program_name() -> str:

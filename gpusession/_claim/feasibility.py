@@ -97,6 +97,8 @@ def never(request: str, why: Sequence[Reason], gist: str, machine: Machine) -> G
     elif causes & {"fault", "prohibited"}:
         fix = "Ask whoever runs this machine to look at `nvidia-smi`."
     else:
-        fix = "Ask for fewer GPUs, or allow more in `devices`."
+        fix = (
+            f"Ask for fewer GPUs, or allow more in `{'model' if 'model' in causes else 'devices'}`."
+        )
     kind = "simulated machine" if machine.simulated else "machine"
     return NoGpuError(f"This {kind} can never give {request}: {gist}.", why, fix)

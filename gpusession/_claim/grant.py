@@ -33,6 +33,9 @@ class Grant:
         #: When it was asked for, and the error that has ended it, if one has.
         self.asked_at = 0.0
         self.error: BaseException | None = None
+        self.is_ended_by_exit = False
+        #: Whether ``mem="auto"`` could give it more than it has.
+        self.could_have_more = False
         self._in_force: object = None
         self._told_of_threads = False
 
@@ -69,6 +72,7 @@ class Grant:
                 wanted = within_assignment(asked, asked.size or WHOLE, lease.machine, assignment)
                 held = self.claim.job or lease.cards
                 guards.same_gpus(lease.machine, wanted.count, wanted.devices, held)
+                guards.same_model(asked.models, lease.cards)
                 selecting.check_builds(asked, lease, self.runtime)
                 try:
                     self.has_caller = True
@@ -76,13 +80,15 @@ class Grant:
                 finally:
                     self.has_caller = False
         elif not asked.cpu_fallback and (
-            asked.size or asked.count > 1 or asked.devices or asked.mps
+            asked.size or asked.count > 1 or asked.devices or asked.mps or asked.models
         ):
             raise NoGpuError(
                 "This process has a session on the CPU, since it found no GPU.",
                 fix="Pass fallback='cpu' to this call as well, if the CPU will do.",
             )
         self.nesting.called(asked.size, use, id(caller.frame), None if request == old else old)
+        if asked.auto and lease:
+            console.say(f'mem="auto" keeps {self.claim.size}, since a session is live already.')
         if use is Use.PLAIN and asked.size:
             self._change(self.claim.request, self._needed(), timeout)
         if not asked.growth:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._caps import driver
 from .._caps.caps import Caps
-from .._core import visibility
+from .._core import models, visibility
 from .._core.model import Card
 from .._gpu.machine import Machine
 from ..errors import ReselectionError
@@ -34,6 +34,16 @@ def bound_gpus(
             fix="Call acquire() before anything touches CUDA, or use a new process. In a notebook, "
             "restart the kernel.",
         )
+
+
+def same_model(wanted: Sequence[str], held: Sequence[Card]) -> None:
+    for card in held if wanted else ():
+        if models.preference(card.name, wanted) is None:
+            raise ReselectionError(
+                f"This process is on GPU {card.index}, whose model is {card.name}. It cannot be "
+                f"given model={list(wanted)}.",
+                fix="Ask for the model in the first claim, before anything touches CUDA.",
+            )
 
 
 def not_forked_after_cuda() -> None:

@@ -67,7 +67,7 @@ class HeldLease:
             "label": self.holder.label,
             "gpus": [card.index for card in self.cards],
             "memory": min(part.budget for part in self.record.parts.values()),
-            "peak": None if self.machine.simulated else self.meter.peak,
+            "peak": None if self.machine.simulated else self.meter.need(),
             "simulated": self.machine.simulated,
         }
 

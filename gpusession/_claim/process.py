@@ -54,6 +54,7 @@ class State(NamedTuple):
 class Process:
     state: State
     _upkeep: threads.Periodic
+    _sampler: threads.Periodic
     _hooked_worker_exit: bool
     #: Every lease that has not been ended yet.
     _leases: list[HeldLease]
@@ -108,6 +109,8 @@ class Process:
             self._upkeep.stop()
         self.state, self._busy_at = state, time.monotonic()
         self._upkeep.start() if state.lease else self._upkeep.stop()
+        sized = state.grant and state.grant.claim.request.auto and state.grant.runtime.on_gpu
+        self._sampler.start() if sized else self._sampler.stop()
         if not self._hooked_worker_exit and (util := real_module("multiprocessing.util")):
             self._hooked_worker_exit = True  # Its workers end without running `atexit`.
             util.Finalize(None, self._at_exit, exitpriority=0)
@@ -151,6 +154,7 @@ class Process:
         self._log: SessionLog | None = None
         self._hooked_worker_exit = False
         self._upkeep = threads.Periodic("gpusession", self._look_after_lease)
+        self._sampler = threads.Periodic("gpusession-peak", self._sample, period=0.05)
 
     def _take_lock(self, timeout: float) -> float:
         """A negative *timeout* is for callers that have something else to look at meanwhile."""
@@ -199,6 +203,8 @@ class Process:
         else:
             self.pin.revert(state.pin_beneath)
             self.enter(state.beneath or State(Phase.FREE))
+        if state.grant and state.grant.claim.request.auto:
+            self._record_end(state.grant, state.grant.error)  # Waiters are sized by it.
         if lease:
             lease.end()
         if state.grant:
@@ -222,6 +228,7 @@ class Process:
             self._upkeep.stop()
             with suppress(GpuSessionError):
                 grant.lease.meter.read(grant.lease.record)
+            grant.is_ended_by_exit = True
             self._record_end(grant, _uncaught_error())
             self._upkeep.start()  # The program's own exit handlers may take long.
         if self._log:
@@ -232,6 +239,10 @@ class Process:
         self.release_if_task_ended()
         if grant := self.state.grant:
             self.release() if grant.nesting.is_over else grant.give_back()
+
+    def _sample(self) -> None:
+        if lease := self.state.lease:
+            lease.meter.glimpse(lease.record)
 
     def _look_after_lease(self) -> None:
         with suppress(_Busy):  # Whoever has the lock may be waiting for this thread to stop.

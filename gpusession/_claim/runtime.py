@@ -1,13 +1,14 @@
 """Putting a grant in force: on CUDA, or on the CPU when the GPUs are simulated or missing."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .._boot import _gpusession_builds as builds
 from .._caps import console, driver
-from .._caps.caps import OVERRIDE, Plan, read_build
+from .._caps.caps import OVERRIDE, REPORT_VARIABLE, Plan, read_build
 from .._caps.import_hook import real_module
 from .._core import visibility
 from .._core.model import Card
@@ -15,7 +16,7 @@ from .._core.request import Request
 from .._core.sizes import allowance
 from .._gpu.machine import Machine
 from .._ledger import location
-from ..errors import IncompatibleError
+from ..errors import IncompatibleError, InvalidRequestError
 from . import guards
 from .lease import HeldLease
 from .pin import Pin
@@ -54,6 +55,10 @@ class CudaRuntime(Runtime):
 
     def check_process(self, machine: Machine) -> None:
         guards.not_forked_after_cuda()
+        if (report := os.getenv(REPORT_VARIABLE, "")).strip().lower() not in ("", "lease", "card"):
+            raise InvalidRequestError(
+                f"{REPORT_VARIABLE}={report!r} is not valid.", fix="Give 'card', or unset it."
+            )
         location.warn_if_private(machine.ledger.location)
 
     def known_builds(self, request: Request) -> list[dict[str, Any]]:
@@ -144,4 +149,5 @@ def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
         own=claim.job.index(claim.own) if claim.own and len(claim.job) > 1 else None,
         cards=[(card.name, card.capability) for card in lease.cards],
         driver_cuda=machine.gpus.driver_cuda(),
+        measure=claim.request.auto or bool(inherited and inherited.measure),
     )

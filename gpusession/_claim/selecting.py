@@ -9,7 +9,7 @@ from .. import _schedulers
 from .._boot import _gpusession_builds as builds
 from .._caps import console
 from .._caps.caps import OVERRIDE
-from .._core import reasons, visibility
+from .._core import models, reasons, visibility
 from .._core.model import Card
 from .._core.request import Request
 from .._gpu.machine import Machine
@@ -74,10 +74,13 @@ def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
 
 def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
     bound, parent = machine.bound(), claim.inherited
+    _check_models_exist(claim.request.models, machine)
     if claim.own:
+        guards.same_model(claim.request.models, [claim.own])
         selection = Selection([claim.own], bound=bound is not None)
     elif bound is not None:
         guards.bound_gpus(machine, claim.count, claim.devices, bound, runtime.pin.caps)
+        guards.same_model(claim.request.models, bound)
         selection = Selection(bound, bound=True)
     else:
         selection = _usable(claim, machine, runtime)
@@ -94,6 +97,16 @@ def check_builds(request: Request, lease: HeldLease, runtime: Runtime) -> None:
                 raise IncompatibleError(f"{verdict[2]}.", fix=f"{verdict[3]} {OVERRIDE}")
 
 
+def _check_models_exist(wanted: Sequence[str], machine: Machine) -> None:
+    names = dict.fromkeys(card.name for card in machine.cards if not card.fault)
+    if wanted and all(models.preference(name, wanted) is None for name in names):
+        raise NoGpuError(
+            f"No GPU here is of the model {' or '.join(map(repr, wanted))}. "
+            f"This machine has: {', '.join(names)}.",
+            fix="Give a part of one of those names.",
+        )
+
+
 def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
     asked = visibility.requested(claim.devices, machine.cards) if claim.devices else machine.cards
     shown, known = machine.inherited(), runtime.known_builds(claim.request)
@@ -103,6 +116,8 @@ def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
         verdicts = (builds.judge(build, card.name, card.capability, cuda) for build in known)
         if card.fault:
             cause, detail = "fault", card.fault
+        elif claim.request.models and models.preference(card.name, claim.request.models) is None:
+            cause, detail = "model", f"its model is {card.name}"
         elif card not in shown:
             cause, detail = "hidden", _schedulers.why_hidden(card, machine.cards)
         elif card.parent and claim.count > 1:

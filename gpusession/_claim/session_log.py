@@ -8,6 +8,7 @@ from .caller import program_name
 from .error_note import likely_cause
 from .grant import Grant
 from .lease import HeldLease
+from .lessons import lesson_of, outcome_of
 
 #: A loop may make sessions faster than a disk takes them. Beyond this many in a second, they are
 #: written together.
@@ -38,10 +39,13 @@ class SessionLog:
     def ended(self, grant: Grant, lease: HeldLease, error: BaseException | None) -> None:
         record, now = self._record_of(grant, lease), time.monotonic()
         record.fields |= {"ended": time.time(), **lease.summary(), **_outcome(error, lease)}
+        record.lesson = lesson_of(grant, outcome := outcome_of(error, grant))
+        if outcome == "out_of_memory":
+            record.fields |= {"state": "failed", "cause": "own_out_of_memory"}
         if record not in self._unwritten:
             self._unwritten.append(record)
         self._recent = [when for when in self._recent if now - when < 1]
-        if record.token or len(self._recent) < _BURST:
+        if record.token or grant.claim.request.auto or len(self._recent) < _BURST:
             self._recent.append(now)
             self.flush()
 

@@ -23,6 +23,35 @@ class Meter:
         self.peak: int | None = None
         #: In words, the first time that the tree was seen over its budget.
         self.overrun: str | None = None
+        #: The high-water marks that the holder's descendants have reported.
+        self.reported: list[tuple[str, int, int]] = []
+        self._caps: Caps | None = None
+        self._marks_before: list[tuple[str, int, int]] = []
+        self._cards_used: object = None
+
+    def start(self, caps: Caps) -> None:
+        """A framework's high-water mark lasts, so it may be that of an earlier session."""
+        self._caps, self._marks_before = caps, caps.high_water()
+
+    def need(self) -> int | None:
+        """The peak, with spikes between two samples and without what was only cached."""
+        before = {gpu: used for gpu, used, _ in self._marks_before}
+        own = self._caps.high_water() if self._caps else []
+        marks = [mark for mark in own if mark[1] > before.get(mark[0], 0)] + self.reported
+        if not marks:
+            return self.peak
+        from .._core.sizing import HighWater, peak_of
+
+        return peak_of(self.peak, [HighWater(*mark) for mark in marks])
+
+    def glimpse(self, lease: Lease) -> None:
+        """A cheap look, for a job whose spikes no framework in this process keeps a mark of."""
+        if not (self._caps and self._caps.running()):
+            cards = (card for card in self._machine.cards if card.uuid in lease.parts)
+            used = [reading and reading.used for reading in map(self._machine.gpus.read, cards)]
+            if used != self._cards_used:
+                self._cards_used = used
+                self.read(lease)
 
     def read(self, lease: Lease) -> Mapping[str, int | None]:
         """The use on each of the lease's GPUs, or None where NVML does not tell."""

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -53,14 +53,16 @@ class Wait:
         timeout: float,
         caller: Caller,
         passed_over: Sequence[Reason] = (),
+        revise: Callable[[], Want] | None = None,
     ) -> None:
+        """*revise* gives what is wanted by now, if that can change during the wait."""
         self._lease, self._machine, self._ledger = lease, lease.machine, lease.machine.ledger
         self._timeout, self._caller, self._notice = timeout, caller, caller.notice
+        self._passed_over, self._revise = passed_over, revise
         self._feasibility = Feasibility(lease.machine, want, passed_over)
         self._start = time.monotonic()
         self._deadline = self._start + timeout
         self._me = Waiter(fresh_id(), lease.holder, want, arrival=caller.turn, turn=caller.turn)
-        self._asked = describe(want.size, want.count) + " (simulated)" * lease.machine.simulated
         self._woken: dict[str, float] = {}
         self._pause = _SOON
         # Frameworks are asked now, since under the ledger's lock they would hold everyone up.
@@ -69,6 +71,11 @@ class Wait:
     @property
     def _entry(self) -> Entry[Waiter] | None:
         return self._lease.wait
+
+    @property
+    def _asked(self) -> str:
+        want = self._me.want
+        return describe(want.size, want.count) + " (simulated)" * self._machine.simulated
 
     def until_granted(self) -> None:
         """Return once the lease has been given its GPUs, or its new size."""
@@ -79,6 +86,9 @@ class Wait:
                 while self._caller.is_stopped():  # With no heartbeat, we count as stopped too.
                     time.sleep(0.2)
                 self._check_cancelled()
+                if self._revise and self._entry and (want := self._revise()) != self._me.want:
+                    self._me, hopeful = self._me._replace(want=want), True
+                    self._feasibility = Feasibility(self._machine, want, self._passed_over)
                 view = None if hopeful else self._peek()
                 if view:
                     self._check(view.mine)
@@ -138,6 +148,9 @@ class Wait:
         return _View(snapshot, contents.files, verdicts, verdicts[me.id])
 
     def _join_line(self, folder: Folder, files: dict[str, str]) -> None:
+        if self._entry and self._entry.value.want != self._me.want:
+            # An entry has its GPUs in its name. The new one keeps the turn, under the same lock.
+            self._lease.stop_waiting()
         if self._entry is None:
             if len(files) >= MOST_ENTRIES:
                 raise LedgerError(

@@ -8,9 +8,10 @@ from .._jobs.spec import OPTIONS
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--mem", help="a share (0.3, 30%%) or size (8G) of each GPU; default: the whole GPU")
+    add("--mem", help="a share (0.3, 30%%), a size (8G) or auto; default: the whole GPU")
     add("--count", type=int, metavar="N", help="how many GPUs; default: 1")
     add("--devices", help="indices or UUIDs to choose from, such as 2,0")
+    add("--model", metavar="NAME", help="part of a GPU's name, or several, such as H100,A100")
     add("--timeout", metavar="TIME", help="how long to wait, such as 90s or 2h; default: for ever")
     add("--max-time", metavar="TIME", help="end the command once it has run for this long")
     add("--priority", choices=["normal", "low"], help="low lets every normal request go first")

@@ -124,6 +124,8 @@ class Want(NamedTuple):
     mps: bool = False
     #: Whether it waits behind every normal request.
     low: bool = False
+    #: If some models are preferred, a number for each of `gpus`. The lowest is best.
+    preferences: tuple[int, ...] = ()
 
 
 class Waiter(NamedTuple):

@@ -67,7 +67,7 @@ def fit(room: Room, want: Want) -> Fit:
     if taken_whole:
         return Fit(cause="taken_whole", short=in_the_way if size.whole else asked)
     if size.whole:
-        if (room.busy and not room.within) or not all(map(_is_idle_context, others)):
+        if (room.busy and not room.within) or not all(map(is_idle_context, others)):
             return Fit(cause="in_use", short=in_the_way)
         least, asked = LEAST_BUDGET, free
     elif size.share is not None and _shares(room, others) + size.share <= _share_limit(room):
@@ -94,6 +94,12 @@ def choose(
     """The best `want.count` of the rooms in *fits*, in the order that CUDA is to see them."""
     if want.policy == "order":
         return list(fits)[: want.count]
+
+    if want.preferences:
+        places = dict(zip(want.gpus, want.preferences, strict=False))
+        order = sorted({places.get(uuid, 0) for uuid in fits})
+        groups = ({u: f for u, f in fits.items() if places.get(u, 0) == n} for n in order)
+        fits = next((group for group in groups if len(group) >= want.count), fits)
 
     def preference(uuid: str) -> tuple[bool, float, int]:
         room = rooms[uuid]
@@ -134,7 +140,7 @@ def _least(asked: int) -> int:
     return max(LEAST_BUDGET, asked - slack(asked))
 
 
-def _is_idle_context(tenant: Tenant) -> bool:
+def is_idle_context(tenant: Tenant) -> bool:
     return tenant.lease.released and tenant.amount <= IDLE_CONTEXT
 
 

@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .durations import parse_duration
-from .sizes import Size, parse_mem
+from .models import parse_models
+from .sizes import Size, is_auto, parse_mem
 from .text import LONGEST_LABEL
 
 _BACKEND_ALIASES = {"pytorch": "torch", "tf": "tensorflow"}
+
+
+class Identity(NamedTuple):
+    """What a job is known by from one run to the next."""
+
+    job: str
+    arguments: str
 
 
 class Request(NamedTuple):
@@ -31,6 +39,14 @@ class Request(NamedTuple):
     mps: bool
     #: Whether it waits behind every normal request.
     low: bool = False
+    #: Parts of GPUs' names, in order of preference.
+    models: tuple[str, ...] = ()
+    #: Whether the size is to come from the job's history.
+    auto: bool = False
+    #: The job, where a launcher knows it better than the claiming process does.
+    identity: Identity | None = None
+    #: For another attempt, the budget with which the last one ran out of memory.
+    too_little: int = 0
     #: The ledger entry of a process that will keep it until this request has been served.
     owner: str | None = None
     #: Frameworks that another process is known to be about to run under this lease.
@@ -59,6 +75,7 @@ def parse_request(
     fallback: object = None,
     mps: object = False,
     priority: object = "normal",
+    model: object = None,
 ) -> Request:
     if label is not None and not isinstance(label, str):
         raise _refusal("label", label, "Give text, or None.")
@@ -71,7 +88,7 @@ def parse_request(
     if priority not in ("normal", "low"):
         raise _refusal("priority", priority, "Give 'normal', or 'low' to let all others go first.")
     return Request(
-        size=None if mem is None else parse_mem(mem),
+        size=None if mem is None or is_auto(mem) else parse_mem(mem),
         count=parse_count("count", count),
         growth=_flag("growth", growth),
         timeout=None if timeout is None else parse_duration("timeout", timeout),
@@ -82,6 +99,8 @@ def parse_request(
         cpu_fallback=fallback == "cpu",
         mps=_flag("mps", mps),
         low=priority == "low",
+        models=parse_models(model),
+        auto=is_auto(mem),
     )
 
 

@@ -70,10 +70,16 @@ def parse_bytes(text: str) -> int | None:
     return int(amount) if math.isfinite(amount) else None
 
 
+def is_auto(mem: object) -> bool:
+    return isinstance(mem, str) and mem.strip().lower() == "auto"
+
+
 def parse_mem(mem: object) -> Size:
     """Read the ``mem`` argument, refusing whatever could be meant in two ways."""
     if mem is None:
         return WHOLE
+    if is_auto(mem):
+        raise _refusal(mem, "can size only a new session.", _FORMS)
     if isinstance(mem, str):
         return _from_text(mem)
     if isinstance(mem, bool):

@@ -110,11 +110,6 @@ class Token:
             while not self.descriptor.try_lock():  # A reader is testing it.
                 time.sleep(0.001)
 
-    def read(self) -> bytes:
-        with suppress(OSError), open(self.path, "rb") as file:
-            return file.read(2**20)
-        return b""
-
     def touch(self) -> None:
         """If the job is lost, this is the last time at which it was known to run."""
         with suppress(OSError):
@@ -124,6 +119,16 @@ class Token:
         self.descriptor.close()
         with suppress(OSError):
             os.unlink(self.path)
+
+
+def take_reports(token_path: str) -> bytes:
+    """What a job's processes have written to its token since the last call."""
+    with suppress(OSError), open(token_path, "r+b") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 2**22))
+        reports = file.read()
+        file.truncate(0)
+        return reports
+    return b""
 
 
 def open_private(path: str, flags: int) -> Descriptor:

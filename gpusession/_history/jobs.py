@@ -98,6 +98,8 @@ def prune(db: Database, folder: StateFolder) -> None:
         db.execute(f"DELETE FROM batches WHERE id = ?1 AND {unused}", [batch])
         with suppress(OSError):
             os.unlink(folder.log(id))
+    old_runs = "SELECT id FROM runs WHERE ended < ? LIMIT 2000"
+    db.execute(f"DELETE FROM runs WHERE id IN ({old_runs})", [horizon])
     if len(tokens := folder.tokens()) > 100:
         needed = {job.token for job in where(db, LIVE)}
         for token in set(tokens) - needed:

@@ -1,15 +1,17 @@
 """Writing one job into the history. A failure to do so is said once, and fails no job."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._caps import console
-from .folder import StateFolder, Token
-from .jobs import prune
+from .folder import StateFolder, StoreError, Token
+from .jobs import prune, where
+from .needs import Lesson, remember
 from .store import Database, Store, insert, update
 
 _failures = itertools.count()
@@ -21,6 +23,8 @@ class Record:
     ) -> None:
         self.id, self.fields = id, fields
         self.token: Token | None = None
+        #: What it has shown of its need for memory. It is written with the next change.
+        self.lesson: Lesson | None = None
         self._folder = home
 
     @property
@@ -46,18 +50,34 @@ class Record:
         if self.token:
             self.token.touch()
 
+    def cancelled_at(self) -> float:
+        """Infinity unless its owner has asked to cancel it."""
+        with suppress(StoreError):
+            found = Store(self.folder, patience=0).read(lambda db: where(db, "id = ?", self.id))
+            return next((job.cancel_asked for job in found), 0) or math.inf
+        return math.inf
+
     def finish(self, state: str, **fields: Any) -> None:
         self.fields |= {"state": state, "ended": time.time(), **fields}
         finish_all([self])
 
+    def teach_now(self) -> None:
+        """Before the lease ends, so that the waiters which that wakes are sized by it."""
+        lesson, self.lesson = self.lesson, None
+        with suppress(StoreError):  # It is said when the job itself cannot be recorded.
+            if lesson:
+                Store(self.folder, patience=5).write(lambda db: remember(db, lesson))
+
     def write(self, db: Database) -> bool:
         asked = False
+        if self.lesson:
+            remember(db, self.lesson)
         if self.id is not None:
             query = "SELECT cancel_asked FROM jobs WHERE id = ? AND token = ?"
             row = db.execute(query, [self.id, self.fields.get("token")]).fetchone()
             asked = bool(row and row[0])
-            if asked and self.fields.get("ended"):
-                self.fields |= {"state": "cancelled", "cause": None}
+            if asked and self.fields["state"] not in ("running", "parked"):
+                self.fields |= {"state": "cancelled", "cause": None, "ended": time.time()}
             if row and update(db, self.fields, "id = ?", self.id):
                 return asked
         if "kind" in self.fields:

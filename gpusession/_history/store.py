@@ -40,7 +40,15 @@ CREATE TABLE batches (
     after TEXT NOT NULL, next INTEGER NOT NULL, max_running INTEGER, deadline REAL,
     place TEXT NOT NULL,
     umask INTEGER NOT NULL, environment TEXT NOT NULL
-)
+);
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY,
+    job TEXT NOT NULL, arguments TEXT NOT NULL, ended REAL NOT NULL,
+    outcome TEXT NOT NULL, budget INTEGER NOT NULL, peak INTEGER NOT NULL
+);
+CREATE INDEX runs_by_job ON runs (job);
+CREATE INDEX runs_by_arguments ON runs (arguments);
+CREATE INDEX runs_by_end ON runs (ended)
 """
 #: These hold JSON, in which a path or an argument that is not valid UTF-8 can be written too.
 _JSON = {
@@ -58,6 +66,9 @@ class Store:
 
     def exists(self) -> bool:
         return os.path.lexists(self._path)
+
+    def inode(self) -> int | None:
+        return os.stat(self._path).st_ino if self.exists() else None
 
     def read(self, work: Callable[[Database], T]) -> T:
         """A store that has never been written reads as an empty one."""

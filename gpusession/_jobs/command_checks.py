@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +9,6 @@ from .._boot import _gpusession_builds as builds
 from .._gpu.machine import Machine
 from .._gpu.nvml import Unavailable
 from .probe import Probe
-
-#: Programs that only start the command that follows them.
-_WRAPPERS = ("env", "ionice", "nice", "nohup", "numactl", "stdbuf", "taskset", "time", "timeout")
-_OWN_MODULE = r"(?!torch\.distributed|cProfile|pdb|debugpy|coverage|accelerate)[\w.]+"
-_PYTHONS = r"python|torchrun|accelerate|uv|conda|poetry|pixi"
 
 
 def builds_of(words: list[str]) -> tuple[dict[str, Any], ...]:
@@ -67,21 +61,3 @@ def hides_our_path(words: list[str]) -> str | None:
         elif not re.match(r"-|\w+=", word):
             program = os.path.basename(word)
     return None
-
-
-def label(words: list[str]) -> str:
-    """The program and its script or module. Other arguments may be secrets, and all see a label."""
-    names = [os.path.basename(word) for word in words]
-    start = 0
-    if names[0] in _WRAPPERS:
-        programs = (
-            n for n in range(1, len(words)) if shutil.which(words[n]) and names[n] not in _WRAPPERS
-        )
-        start = next(programs, 0)
-    program, arguments = names[start], words[start + 1 :]
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if word == "-m" and re.fullmatch(_OWN_MODULE, following) and re.match(_PYTHONS, program):
-            return f"{program} -m {following}"
-        if re.fullmatch(r"[^\s=]+\.(py|sh|ipynb|R|jl)", word):
-            return f"{program} {os.path.basename(word)}"
-    return program

@@ -18,6 +18,7 @@ from .._history.store import Database, Store, update
 from .._os.descriptors import Descriptor
 from ..errors import IncompatibleError
 from .child import Child
+from .spec import OPTIONS
 
 _UNFINISHED = "SELECT id, batch FROM jobs WHERE ended IS NULL"
 
@@ -79,6 +80,10 @@ def wait(store: Store, ids: Sequence[int]) -> list[Job]:
         unfinished = dict(store.read(lambda db: db.execute(_UNFINISHED).fetchall()))
         left &= unfinished.keys()
         unreachable = []
+        if not queue.has_runner(store.folder) and _need_a_later_release(store, left):
+            unreachable.append(
+                "Some of these jobs have options of a later release. Use its `wait`."
+            )
         for stalled, count in queues.stalled(store).items():
             # A runner has the GPUs of the Slurm job that starts it, so only that job may do so.
             if stalled.allocation == queue.allocation:
@@ -111,7 +116,7 @@ def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
         everything = "ended IS NULL AND kind = 'submit'"
         found = jobs.where(db, everything) if ids is None else jobs.by_ids(db, ids)
         for job in (job for job in found if not job.ended):
-            fields: dict[str, object] = {"cancel_asked": True, "waited_for": True}
+            fields: dict[str, object] = {"cancel_asked": int(time.time()), "waited_for": True}
             if job.state == "queued":
                 fields |= {"state": "cancelled", "ended": time.time(), "note": None}
             update(db, fields, "id = ?", job.id)
@@ -137,6 +142,11 @@ def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
     return [job for job in found if job.ended]
 
 
+def _need_a_later_release(store: Store, ids: set[int]) -> bool:
+    queued = store.read(lambda db: jobs.where(db, "state = 'queued'"))
+    return any(job.id in ids and (job.options or {}).keys() - set(OPTIONS) for job in queued)
+
+
 def _queue_of(store: Store, batch: int | None) -> Queue | None:
     return store.read(lambda db: queues.batch(db, batch)).queue if batch else None
 
@@ -144,7 +154,8 @@ def _queue_of(store: Store, batch: int | None) -> Queue | None:
 def _not_waited_for(db: Database, queue: Queue) -> list[int]:
     """Like a shell's `wait`, it covers a job that failed before it was called."""
     rows = db.execute(
-        "SELECT id, batch FROM jobs WHERE batch IS NOT NULL AND NOT waited_for"
+        "SELECT id, batch FROM jobs WHERE batch IS NOT NULL AND NOT waited_for AND token IS NOT ?",
+        [os.path.basename(os.environ.get(JOB_VARIABLE, "?"))],  # A job cannot wait for itself.
     ).fetchall()
     ours = {
         batch for batch in {batch for _, batch in rows} if queues.batch(db, batch).queue == queue

@@ -11,10 +11,13 @@ from contextlib import suppress
 from multiprocessing import connection
 from typing import Any, NoReturn
 
+from .._caps import console
 from .._claim.notice import Notice
 from .._claim.process import PROCESS
 from .._core.durations import show_duration
 from .._core.request import Request
+from .._core.sizes import show
+from .._core.text import inert
 from .._os.threads import Background
 from ..errors import AcquireTimeoutError, GpuSessionError, TaskTimeoutError
 from .family import GRACE, Family
@@ -27,6 +30,7 @@ from .worker import Worker
 _MOST_WAITING = 4
 #: Seconds that a worker may take to exit after it has answered.
 _TO_EXIT = 30
+_INTERRUPTED = "The task was ended by Ctrl-C."
 
 
 class Dispatcher:
@@ -107,10 +111,11 @@ class Dispatcher:
             if time.monotonic() > (task.exit_by or math.inf) or (self.aborted and task.exit_by):
                 self._finish(task)
             elif self.aborted:
-                self._finish(task, GpuSessionError("The task was ended by Ctrl-C."), "cancelled")
+                self._finish(task, GpuSessionError(_INTERRUPTED), "cancelled")
             elif time.monotonic() >= task.stop_at and task.worker:
                 task.stop_at, task.exit_by = math.inf, time.monotonic() + GRACE
-                task.stopping = Family(task.worker.child.pid)
+                token = self._log.token(task)
+                task.stopping = Family(task.worker.child.pid, token=token.name if token else None)
                 task.stopping.terminate()
 
     def _staff(self) -> None:
@@ -122,6 +127,8 @@ class Dispatcher:
             if owner != self._owner or waiting.future.cancelled():
                 self._take_out_of_line(waiting)
         self._owner = owner
+        if self.aborted:  # One that waits for another attempt cannot be cancelled any more.
+            self._fail_unstarted(GpuSessionError(_INTERRUPTED), lambda task: task.attempts > 0)
         while task := self._next_task():
             try:
                 task.worker = Worker(task.surroundings)
@@ -136,8 +143,9 @@ class Dispatcher:
         if first and first.worker and not first.begun:
             first.begun = True
             label, left = self._request.label or first.name, first.deadline - time.monotonic()
+            request = self._request._replace(owner=owner, label=label, timeout=max(0, left))
             first.worker.begin(
-                self._request._replace(owner=owner, label=label, timeout=max(0, left))
+                request._replace(identity=first.identity, too_little=first.too_little)
             )
 
     def _next_task(self) -> Task | None:
@@ -189,9 +197,12 @@ class Dispatcher:
             self._waiting.remove(task)
         if _start(task):
             self._running.append(task)
-            worker.call(task.call)
-            task.call, task.stop_at = [], time.monotonic() + self._max_time
-            self._log.started(task, ready, worker.child.pid)
+            token = self._log.token(task)
+            worker.call(task.call, token=token.path if token else None)
+            task.call = task.call if self._request.auto else []
+            task.attempts, task.stop_at = task.attempts + 1, time.monotonic() + self._max_time
+            if self._log.started(task, ready, worker.child.pid):
+                self._finish(task, GpuSessionError("The task was cancelled."))
         else:
             worker.end()
 
@@ -211,11 +222,16 @@ class Dispatcher:
             failing = dict.fromkeys(filter(which, self._pending))
             self._pending = deque(task for task in self._pending if task not in failing)
         for task in filter(_start, failing):
+            self._log.ended(task, None)
             self._settle(task, lambda: _raise(error))
 
     def _finish(self, task: Task, error: Exception | None = None, state: str | None = None) -> None:
         self._running.remove(task)
         assert task.worker is not None
+        raised = task.worker.raised
+        if raised and raised.deserves_more and not (error or task.stopping or self.aborted):
+            self._queue_again(task, task.worker)
+            return
         try:
             task.worker.end()
             if task.stopping:
@@ -228,6 +244,17 @@ class Dispatcher:
             self._log.ended(task, state)
         finally:
             self._settle(task, (lambda: _raise(error)) if error else task.worker.outcome)
+
+    def _queue_again(self, task: Task, worker: Worker) -> None:
+        task.too_little, task.deadline = task.summary["memory"], math.inf
+        task.worker, task.exit_by, task.begun, task.in_line = None, None, False, False
+        with self._lock:
+            self._pending.appendleft(task)
+        worker.end()
+        note = f"ran out of memory with {show(task.too_little)}, so it is queued again"
+        console.say(f"{inert(task.name)} {note}. It will start from the beginning, with more.")
+        self._log.queued_again(task, f"It {note}.")
+        task.summary = {}
 
     def _settle(self, task: Task, outcome: Callable[[], Any]) -> None:
         """A result's unpickling or a callback may block, even on another task. So it gets a thread
@@ -283,7 +310,7 @@ def _start(task: Task) -> bool:
     """False if it has been cancelled, or its future has been ended by the user."""
     if task.future.done() and not task.future.cancelled():
         return False
-    return task.future.set_running_or_notify_cancel()
+    return task.attempts > 0 or task.future.set_running_or_notify_cancel()
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -24,8 +24,9 @@ from .._core.durations import parse_duration
 from .._core.request import parse_count, parse_max_time, parse_request
 from ..errors import IncompatibleError
 from .dispatcher import Dispatcher
+from .naming import identity_of_call, name_of
 from .packing import Packer
-from .task import Task, TaskFuture, name_of
+from .task import Task, TaskFuture
 from .worker import Surroundings
 
 P = ParamSpec("P")
@@ -40,7 +41,8 @@ class Executor(concurrent.futures.Executor):
 
     A task runs with its arguments, the environment and the current folder as they were at
     `submit`. It reaches its session through `gpusession.current`, and can be cancelled until its
-    lease is granted. The other arguments mean what they do in `acquire`.
+    lease is granted. With ``mem="auto"``, a task that runs out of memory is run again with more.
+    The other arguments mean what they do in `acquire`.
 
     Args:
         max_workers: The most tasks at one time. With None, only the GPUs limit it.
@@ -63,6 +65,7 @@ class Executor(concurrent.futures.Executor):
         label: str | None = None,
         policy: Literal["spread", "pack"] = "spread",
         mps: bool = False,
+        model: str | Iterable[str] | None = None,
         priority: Literal["normal", "low"] = "normal",
         max_time: float | str | None = None,
         progress: bool = False,
@@ -84,13 +87,14 @@ class Executor(concurrent.futures.Executor):
             policy=policy,
             mps=mps,
             priority=priority,
+            model=model,
         )
         check_installed(request)
         most = sys.maxsize if max_workers is None else parse_count("max_workers", max_workers)
         self._timeout = math.inf if request.timeout is None else request.timeout
         self._dispatcher = Dispatcher(request, most, parse_max_time(max_time), progress=progress)
         _dispatchers[self._dispatcher] = os.getpid()
-        self._packer = Packer()
+        self._request, self._packer = request, Packer()
         self._surroundings: Surroundings | None = None
         self._callbacks = threading.RLock()
         self._closed = False
@@ -116,7 +120,8 @@ class Executor(concurrent.futures.Executor):
         self._surroundings = now
         Future.add_done_callback(future, lambda _: self._dispatcher.wake())
         deadline = time.monotonic() + self._timeout
-        self._dispatcher.add(Task(future, name_of(fn), call, now, deadline))
+        identity = identity_of_call(self._request, now.folder, fn, (args, kwargs))
+        self._dispatcher.add(Task(future, name_of(fn), identity, call, now, deadline))
         return future
 
     @override

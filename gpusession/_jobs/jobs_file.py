@@ -1,12 +1,13 @@
 """A file with one shell command on each line."""
 
 import io
-import shlex
+import re
 import shutil
 import subprocess
 import sys
 
 from ..errors import InvalidRequestError
+from .naming import PREPARATION
 
 _LARGEST, _MOST_JOBS = 16 * 2**20, 100_000
 #: Linux takes no single argument of 128 KiB.
@@ -24,13 +25,13 @@ def read_commands(path: str) -> list[str]:
     for number, line in enumerate(_lines(path, name), 1):
         # Files that were joined with `cat` have a byte-order mark in the middle.
         line = line.removeprefix("\ufeff").strip() if not unfinished else line.rstrip()
-        if not unfinished and (not line or line.startswith("#")):
+        if line.lstrip().startswith("#") or not (line or unfinished):
             continue
         line, unfinished = unfinished + line, ""
-        if (len(line) - len(line.rstrip("\\"))) % 2:
+        if (code := _code(line)).endswith("\\"):
             unfinished = line[:-1]
         else:
-            _check(line, f"Line {number} of {name}")
+            _check(line, code, f"Line {number} of {name}")
             commands.append(line)
         if len(commands) > _MOST_JOBS or len(unfinished) > _LONGEST_LINE:
             break
@@ -43,26 +44,13 @@ def read_commands(path: str) -> list[str]:
     return commands
 
 
-def words_of(command: str) -> list[str]:
-    """Only for naming it. What runs it is the shell."""
-    try:
-        words = (
-            shlex.split(command[:1000], comments=True)
-            if set(command) & set("\"'#")
-            else command.split()
-        )
-    except ValueError:
-        words = command.split()
-    return words or ["sh"]
-
-
 def _lines(path: str, name: str) -> list[str]:
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(_LARGEST + 1)
         if len(data) > _LARGEST:
             raise _refusal(f"{name} is larger than {_LARGEST // 2**20} MiB.")
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().split("\n")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip().split("\n")
     except (OSError, AttributeError) as error:
         raise _refusal(
             f"{name} cannot be read: {getattr(error, 'strerror', 'it is closed')}."
@@ -74,14 +62,27 @@ def _lines(path: str, name: str) -> list[str]:
         ) from None
 
 
-def _check(command: str, where: str) -> None:
+def _code(line: str) -> str:
+    """The line without its comment, and with an x for whatever is quoted or escaped."""
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "x", line[: 2 * _LONGEST_LINE])
+    return re.split(r"\s#", unquoted, maxsplit=1)[0].rstrip()
+
+
+def _check(command: str, code: str, where: str) -> None:
     if "\0" in command:
         raise _refusal(f"{where} has a NUL character. Save the file as UTF-8, and not as UTF-16.")
     if len(command.encode()) > _LONGEST_LINE:
         raise _refusal(f"{where} is longer than {_LONGEST_LINE:,} bytes.")
-    if _is_doubtful(command):
+    if re.search(r"[^&]&$", code):
+        raise _refusal(f"{where} ends in `&`, so its job would end at once. Leave that out.")
+    if not re.search("[;&|]", code) and re.fullmatch(rf"{PREPARATION}|wait|\w+=\S*", code):
+        raise _refusal(
+            f"{where} would have no effect, since each line gets a shell of its own. Do it before "
+            "`submit`, or join it to each command with `&&`."
+        )
+    if _is_doubtful(command) or "<<" in code:
         checked = subprocess.run([shell(), "-n", "-c", command.encode()], capture_output=True)
-        if checked.returncode != 0:
+        if checked.returncode != 0 or b"here-document" in checked.stderr:
             raise _refusal(f"{where} is not a whole shell command. Each must stand on one line.")
 
 

@@ -48,6 +48,8 @@ class Call(Message):
 
     #: Whether the function is to get the worker's `Channel` as a first argument.
     with_channel: bool = False
+    #: The path of the task's token, which marks its processes and takes their reports.
+    token: str | None = None
 
 
 class Answer(Message):
@@ -60,6 +62,12 @@ class Returned(Answer):
 
 class Raised(Answer):
     """The parcel holds a pickled pair: the pickled exception, and its traceback as text."""
+
+    #: The name of the exception's class.
+    kind = ""
+    ran_out_of_memory = False
+    #: Whether ``mem="auto"`` has more for another attempt.
+    deserves_more = False
 
 
 class Refused(Raised):

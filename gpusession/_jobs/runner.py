@@ -4,6 +4,7 @@ It keeps nothing that is not in the store, so it can be killed at any moment and
 """
 
 import json
+import math
 import os
 import select
 import signal
@@ -13,7 +14,8 @@ import traceback
 from contextlib import suppress
 
 from .._core.backlog import Candidate, rank, to_stand_in_line
-from .._core.sizes import parse_mem
+from .._core.durations import parse_duration, show_duration
+from .._core.sizes import is_auto, parse_mem
 from .._history import jobs, queues
 from .._history.folder import StateFolder, StoreError
 from .._history.queues import Batch, Queue
@@ -32,6 +34,7 @@ assert sys.platform != "win32"
 _RETRY = 2.0
 #: A job that is past its `--timeout` gets this long for one try, as `--timeout 0` promises.
 _ONE_TRY = 3.0
+_UNSTARTED = "state = 'queued' AND batch = ? AND attempts = 0"
 
 
 def main(state: str, ledger: str, allocation: str, lock_fd: str) -> None:
@@ -63,6 +66,7 @@ class Runner:
     def __init__(self, store: Store, queue: Queue) -> None:
         self._store, self._queue = store, queue
         self._batches: dict[int, Batch] = {}
+        self._file: int | None = None
         #: By PID, the supervisors whose jobs have not started yet.
         self._waiting: dict[int, Candidate] = {}
         self._retry_at: dict[int, float] = {}
@@ -122,7 +126,9 @@ class Runner:
     def _backlogs(self, db: Database) -> list[tuple[Batch, int]]:
         """This queue's batches and their next jobs, but for those that need a later release."""
         found = queues.backlogs(db)
-        known = self._batches
+        # A store that takes the place of a damaged one numbers its batches anew.
+        known = self._batches if self._file == (file := self._store.inode()) else {}
+        self._file = file
         self._batches = {b.batch: known.get(b.batch) or queues.batch(db, b.batch) for b in found}
         pairs = ((self._batches[backlog.batch], backlog.first) for backlog in found)
         return [
@@ -141,13 +147,18 @@ class Runner:
         candidates, doomed, backlogs = [], {}, self._backlogs(db)
         for batch, first in backlogs:
             earlier = [job for id in batch.after for job in jobs.where(db, "id = ?", id)]
+            is_free = all(job.ended for job in earlier)
+            is_free &= running.get(batch.id, 0) < (batch.max_running or 2**62)
+            is_late = time.time() > (batch.deadline or math.inf) + _ONE_TRY * is_free
             if failed := [job for job in earlier if job.ended and job.state != "done"]:
                 doomed[batch.id] = f"It was to follow job {failed[0].id}, which did not succeed."
-            elif batch.deadline is not None and time.time() > batch.deadline + _ONE_TRY:
-                doomed[batch.id] = f"It did not start within {batch.options['timeout']}."
-            elif all(job.ended for job in earlier) and running.get(batch.id, 0) < (
-                batch.max_running or 2**62
+            elif (
+                is_late
+                and db.execute(f"SELECT 1 FROM jobs WHERE {_UNSTARTED}", [batch.id]).fetchone()
             ):
+                limit = show_duration(parse_duration("timeout", batch.options["timeout"]))
+                doomed[batch.id] = f"It did not start within {limit}."
+            elif is_free:
                 candidates.append(_candidate(batch, first))
         is_queued = "SELECT 1 FROM jobs WHERE id = ? AND state = 'queued'"
         queued = {
@@ -158,7 +169,7 @@ class Runner:
     def _cancel(self, db: Database, doomed: dict[int, str]) -> None:
         for batch, why in doomed.items():
             fields = {"state": "cancelled", "ended": time.time(), "note": why}
-            update(db, fields, "state = 'queued' AND batch = ?", batch)
+            update(db, fields, _UNSTARTED, batch)
 
     def _turns(self) -> dict[int, int]:
         with suppress(GpuSessionError):
@@ -193,5 +204,6 @@ class Runner:
 def _candidate(batch: Batch, job: int) -> Candidate:
     options = batch.options
     low = options.get("priority") == "low"
-    request = json.dumps([parse_mem(options.get("mem")), options.get("mps", False), low])
+    size = "auto" if is_auto(options.get("mem")) else parse_mem(options.get("mem"))
+    request = json.dumps([size, options.get("mps", False), low])
     return Candidate(job, batch.id, request, batch.place, low, bool(batch.next))

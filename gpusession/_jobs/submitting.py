@@ -21,7 +21,7 @@ from .._history.record import current_folder
 from .._history.store import Database, Store, insert
 from .._session import check_possible
 from ..errors import InvalidRequestError
-from . import command_checks, jobs_file
+from . import naming
 from .control import ensure_runner, this_queue
 from .spec import check_program, parse_spec
 
@@ -34,12 +34,12 @@ class Command(NamedTuple):
 
     @staticmethod
     def of_words(words: list[str]) -> "Command":
-        return Command(shlex.join(words), words, command_checks.label(words))
+        return Command(shlex.join(words), words, naming.label(words))
 
     @staticmethod
     def of_line(line: str, shell: str) -> "Command":
         as_saved = os.fsdecode(line.encode())  # The shell gets the file's bytes in any locale.
-        label = command_checks.label(jobs_file.words_of(line))
+        label = naming.label(naming.main_command(line))
         return Command(line, [shell, "-c", as_saved], label)
 
 
@@ -71,7 +71,8 @@ def submit(
         raise InvalidRequestError("The current folder has been deleted.", fix="Go to another.")
     queue, now, timeout = this_queue(), time.time(), spec.request.timeout
     os.umask(umask := os.umask(0o077))
-    place = [options.get(name) for name in ("count", "devices")], os.getenv("CUDA_VISIBLE_DEVICES")
+    request = spec.request
+    place = request.count, request.devices, request.models, os.getenv("CUDA_VISIBLE_DEVICES")
 
     def add(db: Database) -> list[int]:
         jobs.by_ids(db, order.after)
@@ -122,8 +123,11 @@ def again(store: Store, id: int, options: Mapping[str, Any], order: Order) -> li
     if not job.words or not job.folder:
         problem = f"Job {id} was a {job.kind} inside a program, so there is no command to repeat."
         raise InvalidRequestError(problem, fix="Submit that program instead.")
+    batch = store.read(lambda db: queues.batch(db, job.batch or 0)) if job.batch else None
+    if batch and not order.after:
+        order = order._replace(after=_still_to_follow(store, batch.after))
     # The environment of another Slurm job would name GPUs that are no longer ours.
-    if job.batch and store.read(lambda db: queues.batch(db, job.batch or 0)).queue == this_queue():
+    if batch and batch.queue == this_queue():
         environment, umask = store.read(lambda db: queues.surroundings(db, job.batch or 0))
         os.environ.clear()
         os.environ.update(environment)
@@ -136,6 +140,14 @@ def again(store: Store, id: int, options: Mapping[str, Any], order: Order) -> li
         ) from None
     command = Command(job.command or "", job.words, job.label or "")
     return submit(store, [command], {**(job.options or {}), **options}, order)
+
+
+def _still_to_follow(store: Store, ids: Sequence[int]) -> list[int]:
+    earlier = store.read(lambda db: [job for id in ids for job in jobs.where(db, "id = ?", id)])
+    for job in earlier:
+        if job.ended and job.state != "done":
+            console.say(f"it was to follow job {job.id}, which did not succeed. It starts anyway.")
+    return [job.id for job in earlier if not job.ended]
 
 
 def _ends_at_logout() -> bool:

@@ -3,35 +3,39 @@
 import math
 import time
 
-from .._claim.lease import HeldLease
+from .._claim.grant import Grant
 from .._core.durations import show_duration
-from .._core.sizes import GiB, MiB, allowance, show
+from .._core.sizes import GiB, allowance, show
+from .._core.sizing import with_margin
 from .._session import Session
 
 
-def last_line(how: str, seconds: float, session: Session, lease: HeldLease, *, failed: bool) -> str:
+def last_line(how: str, seconds: float, session: Session, grant: Grant, *, failed: bool) -> str:
     when = f"{time.strftime('%Y-%m-%d %H:%M:%S')}, after {show_duration(seconds)}"
-    return f"the command {how} at {when}; {_memory(session, lease, failed=failed)}"
+    return f"the command {how} at {when}; {_memory(session, grant, failed=failed)}"
 
 
-def _memory(session: Session, lease: HeldLease, *, failed: bool) -> str:
-    usage, budget = session.usage(), session.memory or 0
+def _memory(session: Session, grant: Grant, *, failed: bool) -> str:
+    assert grant.lease is not None
+    usage, budget, lease = session.usage(), session.memory or 0, grant.lease
+    need = lease.summary()["peak"]
     gpus = f"GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
     if lease.watchdog.strayed_to is not None:
         gpus += f" (it strayed to GPU {lease.watchdog.strayed_to})"
-    if usage.peak is None:
+    if need is None:
         return f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
-    if usage.peak == 0:
+    if need == 0:
         return f"no use of {gpus} was seen"
     most = min(reading.capacity for reading in lease.readings)
-    peak = f"peak {show(usage.peak)} of {show(budget)} on {gpus}"
-    if failed and budget - allowance(budget) < usage.peak <= budget:
+    peak, held = f"peak {show(need)} of {show(budget)} on {gpus}", usage.peak or need
+    over = ", over the budget" if held > budget else ""
+    if grant.claim.request.auto:
+        return peak + over
+    if failed and budget - allowance(budget) < held <= budget:
         if budget > most - 2 * GiB:
             return f"{peak}, which is all that the card has"
         return f"{peak}, at the cap; if it ran out of memory, {_advice(1.5 * budget, most)}"
-    # The cap leaves out more than a bare context, and the next run will not be quite the same.
-    over = ", over the budget" if usage.peak > budget else ""
-    return f"{peak}{over}; next time {_advice(1.1 * usage.peak + 512 * MiB, most)}"
+    return f"{peak}{over}; next time {_advice(with_margin(need), most)}"
 
 
 def _advice(nbytes: float, most: int) -> str:

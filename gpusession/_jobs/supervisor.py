@@ -13,6 +13,7 @@ from .._claim.caller import Caller
 from .._claim.notice import Notice
 from .._history import jobs, queues
 from .._history.folder import StoreError, Token, open_private
+from .._history.jobs import Job
 from .._history.queues import Queue
 from .._history.record import Record
 from .._history.store import Store, update
@@ -28,7 +29,8 @@ from .._os.posix.foreground import start_program  # noqa: E402
 
 #: The runner sends this to a supervisor that is to leave the line. Later it is ignored.
 WITHDRAW = signal.SIGUSR2
-_QUEUED = "id = ? AND state = 'queued'"
+#: A store that takes the place of a damaged one may give the same id to another job.
+_QUEUED = "id = ? AND submitted = ? AND state = 'queued'"
 
 
 class _Runner(Caller):
@@ -52,10 +54,14 @@ def supervise(store: Store, queue: Queue, id: int, runner: int, turn: int) -> No
     def end_unstarted(state: str, note: str, code: int | None = None) -> None:
         ended = None if state == "queued" else time.time()
         fields = {"state": state, "note": note, "exit": code, "ended": ended}
-        store.write(lambda db: update(db, fields, _QUEUED, id))
+        store.write(lambda db: update(db, fields, _QUEUED, id, job.submitted))
 
     try:
-        spec = _enter_surroundings(store, id)
+        [job] = store.read(lambda db: jobs.by_ids(db, [id]))
+    except GpuSessionError:
+        return
+    try:
+        spec = _enter_surroundings(store, job)
         watch = Watch(spec, _Runner(runner, turn))
     except AcquireTimeoutError as error:
         end_unstarted("cancelled", error.problem)
@@ -73,14 +79,13 @@ def supervise(store: Store, queue: Queue, id: int, runner: int, turn: int) -> No
             end_unstarted("queued", "It cannot start yet. The disk for its log is full.")
             return
         signal.signal(WITHDRAW, lambda *_: None)
-        _run(store, queue, id, spec, watch, said.getvalue())
+        _run(store, queue, job, spec, watch, said.getvalue())
     finally:
         sys.stderr = sys.__stderr__
     queue.wake_runner(store.folder)
 
 
-def _enter_surroundings(store: Store, id: int) -> Spec:
-    [job] = store.read(lambda db: jobs.by_ids(db, [id]))
+def _enter_surroundings(store: Store, job: Job) -> Spec:
     batch, (environment, umask) = store.read(
         lambda db: (queues.batch(db, job.batch or 0), queues.surroundings(db, job.batch or 0))
     )
@@ -90,19 +95,21 @@ def _enter_surroundings(store: Store, id: int) -> Spec:
     os.umask(umask)
     os.chdir(job.folder or "")
     spec = parse_spec(job.words or [], batch.options, job.label)
+    if job.attempts:
+        return spec.after_out_of_memory(job.memory or 0)
     left = None if batch.deadline is None else max(0, batch.deadline - time.time())
     return spec._replace(request=spec.request._replace(timeout=left))
 
 
-def _run(store: Store, queue: Queue, id: int, spec: Spec, watch: Watch, said: str) -> None:
-    record = Record(store.folder, id)
+def _run(store: Store, queue: Queue, job: Job, spec: Spec, watch: Watch, said: str) -> None:
+    record = Record(store.folder, job.id)
     record.token = token = Token(store.folder, "job")
     try:
-        log = open_private(store.folder.log(id), os.O_WRONLY | os.O_APPEND)
+        log = open_private(store.folder.log(job.id), os.O_WRONLY | os.O_APPEND)
         # Only one supervisor can make this change, and it is on the disk before the job begins.
         fields = {"state": "running", "token": token.name, "started": time.time(), "note": None}
-        fields |= {"attempts": 1, **watch.lease.summary()}
-        if not store.write(lambda db: update(db, fields, _QUEUED, id)):
+        fields |= {"attempts": job.attempts + 1, **watch.lease.summary()}
+        if not store.write(lambda db: update(db, fields, _QUEUED, job.id, job.submitted)):
             return
         for fd in (1, 2):
             os.dup2(log.fd, fd)
@@ -121,6 +128,9 @@ def _run(store: Store, queue: Queue, id: int, spec: Spec, watch: Watch, said: st
             signal.signal(number, on_stop)
         outcome = watch.see_through(record, start, output=2)[1]
         record.fields |= {"ended": time.time(), **outcome}
+        if watch.deserves_more:
+            record.fields |= {"state": "queued", "note": watch.make_way()}
+            record.fields |= dict.fromkeys(["ended", "exit", "signal", "cause", "pid"])
         _record_for_sure(store, record)
     finally:
         token.close()

@@ -1,6 +1,5 @@
 """One task of an `Executor`, and the ending of its future."""
 
-import functools
 import logging
 import math
 import threading
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import override
 
-from .._core.text import LONGEST_LABEL
+from .._core.request import Identity
 from ..errors import GpuSessionError
 from .family import Family
 from .packing import Piece
@@ -49,6 +48,7 @@ class TaskFuture(Future[T]):
 class Task:
     future: Future[Any]
     name: str
+    identity: Identity
     call: list[Piece]
     surroundings: Surroundings
     #: When its wait for a GPU is over, by the monotonic clock.
@@ -57,6 +57,9 @@ class Task:
     worker: Worker | None = None
     #: What the history keeps of its lease, as its worker has last told.
     summary: Mapping[str, Any] = field(default_factory=dict)
+    #: How often it has been started, and the budget with which it last ran out of memory.
+    attempts: int = 0
+    too_little: int = 0
     #: When its `max_time` is up; and after that, the processes that have been asked to end.
     stop_at: float = math.inf
     stopping: Family | None = None
@@ -78,9 +81,3 @@ class Task:
                 self.future.set_exception(problem)
             else:
                 self.future.set_result(result)
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))[:LONGEST_LABEL]

@@ -20,36 +20,38 @@ class TaskLog:
         self._unstarted = 0
         self._sampled = 0.0
 
-    def started(self, task: Task, ready: Ready, pid: int) -> None:
-        record = self._records[task] = Record(
-            kind="task",
-            command=task.name,
-            folder=task.surroundings.folder,
-            submitted=task.submitted,
-            started=time.time(),
-            attempts=1,
-        )
-        record.save(**ready.summary, **process_fields(pid))
+    def token(self, task: Task) -> Token | None:
+        fields = {"command": task.name, "folder": task.surroundings.folder}
+        new = Record(kind="task", submitted=task.submitted, **fields)
+        return self._records.setdefault(task, new).take_token()
+
+    def started(self, task: Task, ready: Ready, pid: int) -> bool:
+        """True if its owner has asked to cancel it meanwhile."""
+        fields = {"started": time.time(), "attempts": task.attempts, "note": None}
+        return self._records[task].save(**fields, **ready.summary, **process_fields(pid))
+
+    def queued_again(self, task: Task, note: str) -> None:
+        self._records[task].save(note=note, pid=None, **task.summary)
 
     def ended(self, task: Task, state: str | None) -> None:
         """*state* is None if the worker's own answer decides it."""
         record, worker = self._records.pop(task, None), task.worker
-        if record is None or worker is None:
+        if record is None:
             return
+        # Without an answer, the peak is the one that has been sampled here.
         fields = {**task.summary}
-        peaks = [
-            peak for peak in (record.fields.get("peak"), fields.get("peak")) if peak is not None
-        ]
-        fields["peak"] = max(peaks, default=None)
-        if worker.has_returned:
-            fields |= exit_fields(0)
-        elif text := worker.traceback:
-            causes, last = explain(text), text.strip().splitlines()[-1]
-            fields |= {**exit_fields(1), "cause": causes[0].cause if causes else None}
-            fields["note"] = f"It raised {last.partition(':')[0][:80]}."
+        if worker is None:  # It was waiting for another attempt.
+            state, fields["cause"] = "failed", "own_out_of_memory"
+        elif worker.has_returned:
+            state, fields = state or "done", fields | exit_fields(0)
+        elif worker.raised:
+            causes = [cause.cause for cause in explain(worker.traceback)]
+            causes = ["own_out_of_memory"] * worker.raised.ran_out_of_memory + causes
+            fields |= {**exit_fields(1), "cause": next(iter(causes), None)}
+            fields["note"] = f"It raised {worker.raised.kind[:80]}."
         else:
             fields |= exit_fields(worker.child.wait(0) or 0)
-        record.finish(state or ("done" if worker.has_returned else "failed"), **fields)
+        record.finish(state or "failed", **fields)
 
     def keep_up(self, unstarted: int) -> None:
         """A worker that crashes takes its own figures with it, so its use is sampled here too."""

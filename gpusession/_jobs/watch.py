@@ -1,6 +1,5 @@
 """A command under a lease, from its claim to its record. `run` and `submit` both come here."""
 
-import json
 import os
 import sys
 import time
@@ -10,14 +9,18 @@ from typing import Any
 
 from .._caps import console
 from .._claim.caller import Caller
+from .._claim.lessons import lesson_of
 from .._claim.process import PROCESS
-from .._history.folder import JOB_VARIABLE
+from .._core.sizes import show
+from .._core.sizing import Outcome
+from .._history.folder import JOB_VARIABLE, take_reports
 from .._history.record import Record, exit_fields, process_fields
 from .._session import open_session
 from ..errors import GpuSessionError, InvalidRequestError
 from . import command_checks
+from .aftermath import Aftermath, size_of, written_to
 from .child import Child, ending
-from .family import Family, end_all
+from .family import GRACE, Family, end_all
 from .spec import CANNOT_RUN, FAILURE, NOT_FOUND, TIMED_OUT, Spec
 from .summary import last_line
 
@@ -34,7 +37,8 @@ class Watch:
         request = spec.request._replace(builds=command_checks.builds_of(spec.words))
         self._session = open_session(request, caller)
         assert PROCESS.state.lease is not None
-        self.lease = PROCESS.state.lease
+        assert PROCESS.state.grant is not None
+        self.lease, self._grant = PROCESS.state.lease, PROCESS.state.grant
         if (
             spec.strict
             and not self._session.simulated
@@ -45,6 +49,8 @@ class Watch:
             raise InvalidRequestError(f"--strict cannot work: {usage.note}.", fix=fix)
         #: If we have ended the command: the state that this gives it, and why.
         self.verdict: tuple[str, str] | None = None
+        #: Whether it has run out of memory, and `--mem auto` has more for it.
+        self.deserves_more = False
 
     def see_through(
         self, record: Record, start: Callable[[list[int]], Child], output: int
@@ -61,7 +67,7 @@ class Watch:
             *PROCESS.pin.descriptors,
             *([token.descriptor.fd] if token else []),
         ]
-        began, began_at, written = time.monotonic(), time.time(), _size(output)
+        began, began_at, written = time.monotonic(), time.time(), size_of(output)
         try:
             child = start(keep_open)
         except (OSError, ValueError) as error:
@@ -74,21 +80,43 @@ class Watch:
         if record.save(started=began_at, **lease.summary(), **process_fields(child.pid)):
             self.verdict = "cancelled", "It was cancelled as it started."
         code = self._wait(child, record, began)
+        reports = take_reports(token.path) if token else b""
+        aftermath = Aftermath(reports, written_to(output, written) if code else b"")
+        lease.meter.reported = aftermath.marks()
+        failed = code != 0
+        ran_out = failed and not self.verdict and aftermath.ran_out_of_memory(code, self._grant)
+        otherwise: Outcome = "other" if failed or self.verdict else "done"
+        record.lesson = lesson_of(self._grant, "out_of_memory" if ran_out else otherwise)
+        if self._spec.request.auto:
+            record.teach_now()
+        self.deserves_more = ran_out and self._grant.could_have_more
+        if self.deserves_more:  # What it has left running must not meet its next attempt.
+            end_all([Family(None, token=record.fields.get("token"))])
         lease.end_with_process()
 
         how = ending(code) if code else "finished"
-        seconds, failed = time.monotonic() - began, code != 0
-        console.say(last_line(how, seconds, self._session, lease, failed=failed))
+        console.say(
+            last_line(how, time.monotonic() - began, self._session, self._grant, failed=failed)
+        )
         fields = {"state": "failed" if failed else "done", "ended": time.time(), **lease.summary()}
-        fields |= exit_fields(code)
+        fields |= {**exit_fields(code), "note": None, "cause": None}
         if self.verdict:
             fields["state"], fields["note"] = self.verdict
             # It did not finish, however politely it left.
             code = TIMED_OUT if fields["state"] == "timeout" else code or FAILURE
             fields |= {"exit": code} if code > 0 else {}
         elif failed:
-            fields["cause"] = _cause(token.read() if token else b"", _tail(output, written))
+            fields["cause"] = "own_out_of_memory" if ran_out else aftermath.cause()
         return code, fields
+
+    def make_way(self) -> str:
+        """End this attempt for another. Gives the note that says so."""
+        note = (
+            f"It ran out of memory with {show(self._session.memory or 0)}, so it is queued again."
+        )
+        console.say(f"{note} It will start from the beginning, with more.")
+        self._session.release()
+        return note
 
     def _wait(self, child: Child, record: Record, began: float) -> int:
         lease, spec, saved = self.lease, self._spec, began
@@ -112,38 +140,10 @@ class Watch:
             elif time.monotonic() > saved + 5:
                 saved = time.monotonic()
                 record.touch()
+                if time.time() > record.cancelled_at() + GRACE + 1:  # `cancel` was interrupted.
+                    Family(child.pid, token=record.fields.get("token")).kill()
                 if record.fields.get("peak") != lease.summary()["peak"]:
                     record.save(**lease.summary())
         console.say(self.verdict[1])
         end_all([Family(child.pid, token=record.fields.get("token"))])
         return child.wait(None) or 0
-
-
-def _size(fd: int) -> int:
-    with suppress(OSError):
-        return os.fstat(fd).st_size
-    return 0
-
-
-def _tail(fd: int, start: int) -> bytes:
-    """The beginning and the end of what a command has written, if that went to a file."""
-    path, most = f"/proc/self/fd/{fd}", 2**19
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                file.seek(start)
-                head = file.read(most)
-                file.seek(max(file.tell(), _size(fd) - most))
-                return head + file.read(most)
-    return b""
-
-
-def _cause(reports: bytes, output: bytes) -> str | None:
-    from .._explain import explain
-
-    errors = []
-    for line in reports.splitlines():
-        with suppress(ValueError, AttributeError):
-            errors.append(str(json.loads(line).get("error", "")).encode(errors="replace"))
-    causes = explain(b"\n".join([output, *errors]))
-    return causes[0].cause if causes else None

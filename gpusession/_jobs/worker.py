@@ -63,9 +63,11 @@ class Worker:
     def begin(self, request: Request | None) -> None:
         self.channel.tell(Start(request, self._surroundings.path, self._surroundings.argv))
 
-    def call(self, pieces: Iterable[Piece], *, with_channel: bool = False) -> None:
+    def call(
+        self, pieces: Iterable[Piece], *, with_channel: bool = False, token: str | None = None
+    ) -> None:
         self._parcel.put(piece.data for piece in pieces)
-        self.channel.tell(Call(with_channel))
+        self.channel.tell(Call(with_channel, token))
 
     def hear(self) -> Message:
         message = self.channel.hear()
@@ -81,6 +83,10 @@ class Worker:
     @property
     def has_returned(self) -> bool:
         return isinstance(self._answer, Returned)
+
+    @property
+    def raised(self) -> Raised | None:
+        return self._answer if isinstance(self._answer, Raised) else None
 
     @property
     def traceback(self) -> str:

@@ -14,12 +14,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .._claim.caller import Caller
+from .._claim.grant import Grant
 from .._claim.notice import Notice
 from .._claim.process import PROCESS
+from .._history.folder import JOB_VARIABLE, take_reports
 from .._os import processes
 from .._session import open_session
 from ..errors import GpuSessionError
-from .messages import Call, Channel, Parcel, Raised, Ready, Refused, Returned, Start, Waiting
+from .messages import (
+    Answer,
+    Call,
+    Channel,
+    Parcel,
+    Raised,
+    Ready,
+    Refused,
+    Returned,
+    Start,
+    Waiting,
+)
 
 assert sys.platform != "win32"
 
@@ -80,8 +93,10 @@ def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
 
     from . import packing
 
-    pid = os.getpid()
+    pid, grant = os.getpid(), PROCESS.state.grant
+    os.environ.update({JOB_VARIABLE: call.token} if call.token else {})
     answer: Returned | Raised
+    failure = None
     try:
         function, args, kwargs = packing.unpack(parcel.take())
         first = [channel] if call.with_channel else []
@@ -89,17 +104,43 @@ def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
     except BaseException as error:
         if os.getpid() != pid:  # A child that the task forked, on its way out.
             raise
-        answer, content = Raised(), _describe(error)
+        answer, content, failure = Raised(), _describe(error), error
     if os.getpid() == pid:
         for stream in (sys.stdout, sys.__stdout__):
             with suppress(BaseException):  # The task may have closed it, or put anything there.
                 stream.flush()  # type: ignore[union-attr]
         parcel.put([content])
-        if lease := PROCESS.state.lease:
-            with suppress(Exception):
-                lease.meter.read(lease.record)
-            answer.summary = lease.summary()
+        if isinstance(answer, Raised):
+            answer.kind = type(failure).__name__
+        with suppress(Exception):  # Nothing may cost the task its answer.
+            if grant:
+                _take_stock(grant, answer, failure, call.token)
         channel.tell(answer)
+
+
+def _take_stock(
+    grant: Grant, answer: Answer, error: BaseException | None, token: str | None
+) -> None:
+    """While the lease still stands, so that the waiters which its end wakes are sized by it."""
+    from .._claim.lessons import lesson_of, outcome_of
+    from .._history.record import Record
+    from .aftermath import Aftermath
+
+    assert grant.lease is not None
+    aftermath = Aftermath(take_reports(token) if token else b"", b"")
+    grant.lease.meter.reported = aftermath.marks()
+    grant.lease.meter.read(grant.lease.record)
+    answer.summary = grant.lease.summary()
+    outcome = outcome_of(error, grant)
+    if isinstance(answer, Raised):
+        # A task that only runs a command ends with an error that merely passes the command's on.
+        relayed = answer.kind == "CalledProcessError" and aftermath.ran_out_of_memory(1, grant)
+        answer.ran_out_of_memory = outcome == "out_of_memory" or relayed
+        answer.deserves_more = answer.ran_out_of_memory and grant.could_have_more
+        outcome = "out_of_memory" if answer.ran_out_of_memory else "other"
+    record = Record()
+    record.lesson = lesson_of(grant, outcome)
+    record.teach_now()
 
 
 def _describe(error: BaseException) -> bytes:

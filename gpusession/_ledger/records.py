@@ -123,6 +123,7 @@ def _waiter(id: str, record: Any) -> Waiter:
         owner=_text(record["owner"]),
         mps=_typed(record["mps"], bool),
         low="arrival" not in record,
+        preferences=tuple(map(_count, record.get("preferences", ()))),
     )
     arrival = _count(record["low_arrival" if want.low else "arrival"])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)

@@ -79,12 +79,12 @@ class Background:
 
 
 class Periodic(Background):
-    """Calls *task* once a second."""
+    """Calls *task* every *period* seconds."""
 
-    def __init__(self, name: str, task: Callable[[], None]) -> None:
-        self._task = task
+    def __init__(self, name: str, task: Callable[[], None], period: float = 1) -> None:
+        self._task, self._period = task, period
         # It outlasts the thread, or a program that forks often would never be looked after.
-        self._due = time.monotonic() + 1
+        self._due = time.monotonic() + period
         # A bare lock, since Ctrl-C can leave an Event locked for good.
         self._asleep = threading.Lock()
         self._asleep.acquire()
@@ -98,7 +98,7 @@ class Periodic(Background):
     def _call_when_due(self) -> None:
         if self._asleep.acquire(timeout=max(0.0, self._due - time.monotonic())):
             return
-        self._due = time.monotonic() + 1
+        self._due = time.monotonic() + self._period
         try:
             self._task()
         except Exception as error:  # Nobody could catch it here, and the next round may work.

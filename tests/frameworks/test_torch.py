@@ -230,3 +230,61 @@ def test_a_script_that_drops_the_cap_is_told(lab, start, told):
     (script := lab.folder / "go.sh").write_text(f'{start.format(sys.executable)} -c "{code}"')
     done = lab.command("run", "--mem", "8G", "--", "sh", script)
     assert (done.returncode, done.stderr.count("PyTorch is not held to the budget")) == (0, told)
+
+
+QUERIES = """
+(
+    torch.cuda.mem_get_info(),
+    torch.accelerator.get_memory_info(),
+    torch.cuda.get_device_properties(0).total_memory,
+)
+"""
+
+
+def told(free, total):
+    return (free * GiB, total * GiB), (free * GiB, total * GiB), total * GiB
+
+
+def test_it_reports_the_lease_whatever_neighbours_do(lab):
+    job = lab.process()
+    job(IMPORT + "from torch.cuda import mem_get_info; dev = acquire('8GiB', devices=0)")
+    lab.holder("'8GiB', devices=0", uses=6 * GiB)
+    assert job(QUERIES) == told(7, 7)
+    job("x = torch.empty(2 * GiB, dtype=torch.uint8, device='cuda'); dev.resize('10GiB')")
+    assert job(QUERIES) == told(7, 9)
+    child = f"import torch; print({''.join(QUERIES.split())})"
+    said = job(f"import subprocess; subprocess.check_output([sys.executable, '-c', {child!r}])")
+    assert said.decode().strip() == str(told(9, 9))
+    job("torch.cuda.set_per_process_memory_fraction(0.25)")  # Of the card.
+    free, total = job("mem_get_info()")
+    assert (3.8 * GiB < free < 4 * GiB, total) == (True, 9 * GiB)
+    assert 0 <= free - job("fill()") < 2**26
+
+
+@pytest.mark.parametrize(("mem", "report"), [("None", ""), ("'8GiB'", "card")])
+def test_a_whole_gpu_and_the_switch_leave_it_the_cards_figures(lab, mem, report):
+    outside = lab.process(CUDA_VISIBLE_DEVICES="0")(IMPORT + QUERIES)
+    assert lab.holder(f"{mem}, devices=1", GPUSESSION_REPORT=report)(IMPORT + QUERIES) == outside
+
+
+SPIKY = """
+import torch
+def take(gibibytes):
+    return torch.empty(int(gibibytes * 2**30), dtype=torch.uint8, device="cuda")
+take({})
+torch.cuda.empty_cache()
+torch.cuda.reset_peak_memory_stats()
+for size in (1, 1.5, 2, 2.5, 3):  # Each is too large for the blocks that are cached.
+    take(size)
+"""
+
+
+def test_a_peak_has_the_spike_and_not_the_cache_and_a_grown_job_is_retried(lab):
+    for spike in (4, 8):
+        words = "--mem", "auto", "--label", "job", sys.executable, "-c", SPIKY.format(spike)
+        assert lab.command("run", *words).returncode == 0
+    lab.holder("'auto', label='job', growth=False, backend='torch'")(
+        SPIKY.format(5) + "dev.release()"
+    )
+    jobs = lab.history()
+    assert [(job["peak"] // GiB, job["attempts"]) for job in jobs] == [(4, 1), (8, 2), (5, 1)]

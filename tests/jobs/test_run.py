@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from gpusession._jobs import command_checks
+from gpusession._jobs import naming
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -248,7 +248,7 @@ def test_the_last_line_says_how_when_and_where_it_ended(build, script, how):
     ],
 )
 def test_a_command_is_named_after_its_script_or_module(words, label):
-    assert command_checks.label(words.split()) == label
+    assert naming.label(words.split()) == label
 
 
 def test_a_job_that_leaves_its_gpu_is_named_and_strict_ends_it(build):

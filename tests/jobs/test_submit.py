@@ -1,7 +1,9 @@
 """``submit``, ``logs``, ``wait`` and ``cancel``."""
 
+import contextlib
 import os
 import signal
+import sqlite3
 import stat
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import sys
 import psutil
 import pytest
 
+from gpusession._jobs import naming
 from gpusession._jobs.jobs_file import read_commands
 from gpusession.errors import InvalidRequestError
 from testbed.lab import eventually, needs_root
@@ -266,6 +269,7 @@ CLEAN = "python a.py --name 'x # y'\npython b.py   --lr 1\n"
         CLEAN.rstrip(),
         "#!/bin/sh\n# it's a sweep\n\n  \t\n  " + CLEAN.replace("\n", " \n\n"),
         CLEAN.replace("b.py ", "b.py \\\r\n"),
+        CLEAN.replace("b.py ", "b.py \\\n  # --decay 2 \\\n"),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_jobs(tmp_path, saved):
@@ -290,6 +294,11 @@ def test_the_shell_gets_a_files_bytes_in_any_locale(lab):
         (b"true\necho 'one\ntwo'", "Line 2 .* not a whole shell command"),
         (b"for x in 1 2; do\n  echo $x\ndone", "Line 1 .* not a whole shell command"),
         (b"true \\", "backslash"),
+        (b"true \\\n", "backslash"),
+        (b"python a.py >log 2>&1 &  # as before", "Line 1 .* ends in `&`"),
+        (b"cd runs\npython a.py", "Line 1 .* no effect"),
+        (b"true\nexport LR=3", "Line 2 .* no effect"),
+        (b"cat <<END\ntext\nEND", "Line 1 .* not a whole shell command"),
         (b"# nothing\n", "no command"),
         (b"x" * 100_001, "longer than"),
         (b"x\n" * 100_001, "more than 100,000"),
@@ -331,3 +340,69 @@ def test_inside_a_slurm_job_the_queue_is_its_own(lab):
     assert (outside.returncode, "queue of Slurm job 7 has stalled" in outside.stderr) == (1, True)
     assert lab.command("wait", **slurm).returncode == 0
     assert lab.states() == {1: "done"}
+
+
+def test_a_comment_is_not_continued(tmp_path):
+    (path := tmp_path / "jobs.txt").write_text("echo '&' # one \\\necho \\&\n")
+    assert read_commands(str(path)) == ["echo '&' # one \\", "echo \\&"]
+
+
+@pytest.mark.parametrize(
+    ("line", "label"),
+    [
+        ("KEY=secret python train.py --token secret", "python train.py"),
+        ("KEY='a secret' B=$(cat secret) sleep 3", "sleep"),
+        ("cd runs&&export KEY=secret; python -m pkg.train | tee log", "python -m pkg.train"),
+        ("KEY='" + "secret " * 500 + "' true", "sh"),
+    ],
+    ids=range(4),
+)
+def test_a_label_has_nothing_but_the_program(line, label):
+    assert naming.label(naming.main_command(line)) == label
+
+
+def test_a_submitted_script_can_wait_for_its_own_jobs(lab):
+    command = f"{sys.executable} -m gpusession"
+    [outer] = lab.submit(
+        "--mem", "2G", "sh", "-c", f"{command} submit --mem 2G true && {command} wait"
+    )
+    assert (lab.command("wait", outer).returncode, lab.states()) == (0, {1: "done", 2: "done"})
+
+
+def test_again_still_follows_a_job_that_has_not_ended(lab):
+    [first] = lab.submit("sleep", "60")
+    [second] = lab.submit("--after", first, "true")
+    [third] = lab.submit("--again", second)
+    lab.command("cancel", first)
+    assert lab.command("wait", third).returncode == 1
+    assert "starts anyway" in lab.command("submit", "--again", second).stderr
+
+
+def test_a_job_is_killed_even_if_cancel_is_interrupted(lab):
+    [id] = lab.submit("sh", "-c", "trap 'echo no' TERM; echo on; while :; do sleep 0.1; done")
+    log = lab.state / "logs" / f"{id}.log"
+    eventually(lambda: log.exists() and "on" in log.read_text())
+    with subprocess.Popen(
+        [sys.executable, "-m", "gpusession", "cancel", "1"], env=lab.env
+    ) as cancel:
+        eventually(lambda: "no" in log.read_text())
+        cancel.kill()
+    eventually(lambda: lab.states()[id] == "cancelled")
+
+
+def test_an_error_that_was_handled_is_not_the_cause(lab):
+    lab.submit(sys.executable, "-c", "print('CUDA out of memory, so halving'); open('none')")
+    lab.command("wait")
+    assert [(job["state"], job["cause"]) for job in lab.history()] == [("failed", None)]
+
+
+def test_a_job_of_a_later_release_is_named_as_one(lab):
+    lab.holder()
+    [id] = lab.submit("true")
+    for process in lab.detached():
+        process.kill()
+    with contextlib.closing(sqlite3.connect(lab.state / "jobs.db")) as db, db:
+        for table in ("jobs", "batches"):
+            db.execute(f"UPDATE {table} SET options = ?", ['{"colour": 1}'])
+    assert "later release" in lab.command("wait").stderr
+    assert "later release" in lab.command("submit", "--again", id).stderr

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from ...errors import IncompatibleError
@@ -10,6 +12,7 @@ from .. import driver
 from ..adapter import Adapter, Cap, warm_block
 
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+_RUNTIME = "cupy_backends.cuda.api.runtime"
 
 
 class CuPy(Adapter):
@@ -23,6 +26,9 @@ class CuPy(Adapter):
         self._used = False
         #: The limits that came from us, which a later session may raise.
         self._ours: set[int] = set()
+        #: By device, the most in use and in the pool that `_counting` has seen.
+        self._counted: dict[int, tuple[int, int]] = {}
+        self._uncounted = 0
 
     def settings(self, cap: Cap) -> dict[str, str]:
         limit = self._at_most_theirs(cap.least, min(cap.totals))
@@ -36,6 +42,10 @@ class CuPy(Adapter):
             self._used = self._used or any(map(self.held, range(len(driver.visible()))))
             if not self._used:
                 self.module.cuda.set_allocator(self._first_allocation)
+        self.patch_property(self.module.cuda.Device, "mem_info", self._device_memory)
+        for runtime in (self.module.cuda.runtime, sys.modules.get(_RUNTIME)):
+            self.patch(runtime, "memGetInfo", self._current_memory)
+            self.patch(runtime, "getDeviceProperties", self._properties)
 
     def detach(self) -> None:
         self._step_aside()
@@ -68,6 +78,9 @@ class CuPy(Adapter):
         with self.module.cuda.Device(ordinal):
             return int(self.module.get_default_memory_pool().total_bytes())
 
+    def high_water(self, ordinal: int) -> tuple[int, int] | None:
+        return self._counted.get(ordinal)
+
     def free_cache(self) -> None:
         for ordinal in range(len(driver.visible())):
             if self.held(ordinal):
@@ -88,10 +101,13 @@ class CuPy(Adapter):
 
     def _on_default_pool(self) -> bool:
         pool = self.module.get_default_memory_pool()
-        return self.module.cuda.get_allocator() in (pool.malloc, self._first_allocation)
+        return self.module.cuda.get_allocator() in (pool.malloc, *self._hooks())
+
+    def _hooks(self) -> tuple[Callable[[int], Any], ...]:
+        return self._first_allocation, self._counting
 
     def _step_aside(self) -> None:
-        if self.module and self.module.cuda.get_allocator() == self._first_allocation:
+        if self.module and self.module.cuda.get_allocator() in self._hooks():
             self.module.cuda.set_allocator(self.module.get_default_memory_pool().malloc)
 
     def _first_allocation(self, size: int) -> Any:
@@ -101,7 +117,36 @@ class CuPy(Adapter):
                 self._limit(cap)
             self._used = True
             self._step_aside()
+            if cap and cap.measure and self._on_default_pool():
+                self.module.cuda.set_allocator(self._counting)
+                return self._counting(size)
         return self.module.get_default_memory_pool().malloc(size)
+
+    def _counting(self, size: int) -> Any:
+        """CuPy keeps no high-water mark. Small arrays are counted together, to save time."""
+        pool = self.module.get_default_memory_pool()
+        memory = pool.malloc(size)
+        self._uncounted += size
+        if self._uncounted >= 2**22:
+            self._uncounted = 0
+            used, held = self._counted.get(memory.device_id, (0, 0))
+            counted = max(used, pool.used_bytes()), max(held, pool.total_bytes())
+            self._counted[memory.device_id] = counted
+        return memory
+
+    def _device_memory(self, device: Any, card: tuple[int, int]) -> tuple[int, int]:
+        with device:
+            own_limit = self.module.get_default_memory_pool().get_limit()
+        return self.reported_memory(device.id, card, own_limit or card[1])
+
+    def _current_memory(self, original: Callable[[], Any]) -> tuple[int, int]:
+        card = original()
+        return self._device_memory(self.module.cuda.Device(), card)
+
+    def _properties(self, original: Callable[[int], Any], device: int) -> Any:
+        properties = original(device)
+        properties["totalGlobalMem"] = self.reported_total(device) or properties["totalGlobalMem"]
+        return properties
 
     def _limit(self, cap: Cap) -> None:
         cupy = self.module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import os
 import sys
@@ -57,6 +58,10 @@ class Jax(Adapter):
     def reach(self, ordinal: int) -> int:
         return self._statistic(ordinal, "bytes_limit")
 
+    def high_water(self, ordinal: int) -> tuple[int, int] | None:
+        used = self._statistic(ordinal, "peak_bytes_in_use")
+        return used, self._statistic(ordinal, "peak_pool_bytes") or used
+
     def start(self, ordinal: int) -> None:
         device = self.device(ordinal)
         # The pool is taken at the first allocation.
@@ -101,6 +106,7 @@ class Jax(Adapter):
             options["memory_fraction"] = _at_most(cap.fraction, options.get("memory_fraction"))
             options["preallocate"] = cap.preallocate or options.get("preallocate", False)
             self._made_under = cap.least
+            atexit.register(self.update_marks)  # JAX's own handler drops the client before ours.
             if options.get("allocator", "default") not in ("default", "bfc"):
                 self.uncapped(f"its {options['allocator']!r} allocator ignores the limit.")
         return original(plugin_name, options, *args, **kwargs)

@@ -80,6 +80,14 @@ class TensorFlow(Adapter):
     def reach(self, ordinal: int) -> int:
         return self._made_under()
 
+    def high_water(self, ordinal: int) -> tuple[int, int] | None:
+        context = _loaded("python.eager.context").context_safe()
+        if context is None or context._context_handle is None:  # Asking would start it.
+            return None
+        used = context.get_memory_info(f"GPU:{ordinal}")["peak"]
+        # The pool's size is not told, so all that NVML has seen may be cache.
+        return used, max(used, self._made_under())
+
     def start(self, ordinal: int) -> None:
         device = self.device(ordinal)
         with self.module.device(device.name):

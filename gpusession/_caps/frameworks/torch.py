@@ -45,6 +45,15 @@ class Torch(Adapter):
         for owner in (cuda, cuda.memory):
             self.patch(owner, "set_per_process_memory_fraction", self._users_fraction)
         self.patch(cuda, "_lazy_init", self._lazy_init)
+        # Beneath the public functions, which may have been imported by name already, and which
+        # `torch.compile` knows by their identity.
+        native = self.module._C
+        self.patch(getattr(native, "_cudart", None), "cudaMemGetInfo", self._memory_info)
+        self.patch(native, "_accelerator_getMemoryInfo", self._memory_info)
+        properties = getattr(native, "_CudaDeviceProperties", None)
+        self.patch_property(properties, "total_memory", self._total_memory)
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+            self.patch(native, name, self._reset_peak)
         if not cuda.is_initialized() and not self._queued:
             self._queued = True
             cuda._lazy_call(self._on_start)
@@ -73,6 +82,10 @@ class Torch(Adapter):
         except RuntimeError:  # A pluggable allocator keeps no figures.
             return 0
 
+    def high_water(self, ordinal: int) -> tuple[int, int] | None:
+        figures = self.module.cuda.memory_stats_as_nested_dict(ordinal)
+        return figures["allocated_bytes"]["all"]["peak"], figures["reserved_bytes"]["all"]["peak"]
+
     def free_cache(self) -> None:
         self.module.cuda.empty_cache()
 
@@ -90,6 +103,22 @@ class Torch(Adapter):
         if not self.module.cuda._initialized and not driver.started():
             self.cap()  # The last moment at which a pin that was overwritten can be put back.
         original()
+
+    def _memory_info(self, original: Callable[[int], Any], ordinal: int) -> tuple[int, int]:
+        card = original(ordinal)
+        return self.reported_memory(ordinal, card, self._theirs.get(ordinal, 1) * card[1])
+
+    def _total_memory(self, properties: Any, total: int) -> int:
+        """PyTorch has one such object for each GPU, which does not know its own number."""
+        cuda = self.module.cuda
+        for ordinal in range(len(driver.visible())):
+            if cuda._get_device_properties(ordinal) is properties:
+                return self.reported_total(ordinal) or total
+        return total
+
+    def _reset_peak(self, original: Callable[[int], None], ordinal: int) -> None:
+        self.update_marks()
+        original(ordinal)
 
     def _on_start(self) -> None:
         self._queued = False
@@ -120,7 +149,11 @@ class Torch(Adapter):
             elif cap.preallocate and cap.own in (None, ordinal):
                 allowed = int(self._in_force[ordinal] * cap.totals[ordinal])
                 size = warm_block(allowed, self.held(ordinal))
+                self.update_marks()
+                marks = dict(self.marks)
                 self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")
+                cuda.reset_peak_memory_stats(ordinal)  # That block is ours, and no need of the job.
+                self.marks = marks
 
     def _notice_users_fraction(self, ordinal: int) -> None:
         """One from the allocator's settings, or from before we were here."""

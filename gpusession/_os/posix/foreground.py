@@ -23,10 +23,11 @@ class Foreground:
         self._received: list[int] = []
         self._canary: subprocess.Popen[bytes] | None = None
         self._relaying = True  # Signals are kept until there is a command to receive them.
+        self._handlers: dict[int, Any] = {}
         for number in (getattr(signal, name) for name in _RELAYED):
             # One that is ignored, as under nohup, stays ignored for the command.
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+                self._handlers[number] = signal.signal(number, self._on_signal)
         undo_locale_coercion()
         self.process = start_program(words, keep_open)
         self._relaying = False
@@ -34,6 +35,11 @@ class Foreground:
         self._canary = _canary()
 
     def close(self) -> None:
+        self._end_canary()
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _end_canary(self) -> None:
         canary, self._canary = self._canary, None
         if canary is not None:
             canary.kill()
@@ -68,7 +74,7 @@ class Foreground:
             died_of = -self._canary.wait(0.05)
         except subprocess.TimeoutExpired:
             return False
-        self.close()
+        self._end_canary()
         self._canary = _canary()
         with suppress(OSError):
             return died_of == number and os.getpgid(self.process.pid) == os.getpgrp()

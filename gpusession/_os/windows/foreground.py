@@ -24,8 +24,11 @@ class Foreground:
         self._job = api.create_job(None, None)
         api.assign_to_job(self._job, api.CURRENT_PROCESS)
         self._limit(_MAY_BREAK_AWAY | _KILL_ON_CLOSE)
-        for number in (signal.SIGINT, signal.SIGBREAK):
-            signal.signal(number, lambda *_: None)  # Our exit would cut its clean-up short.
+        # Our exit would cut its clean-up short.
+        self._handlers = {
+            number: signal.signal(number, lambda *_: None)
+            for number in (signal.SIGINT, signal.SIGBREAK)
+        }
         try:
             # Handles stay open, for what the shell has redirected.
             self.process = subprocess.Popen([system.program(words[0]), *words[1:]], close_fds=False)
@@ -34,6 +37,8 @@ class Foreground:
             raise
 
     def close(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
         if self.process.poll() is not None:  # What it has left running is its own affair.
             self._limit(_MAY_BREAK_AWAY)
 

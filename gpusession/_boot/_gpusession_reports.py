@@ -1,0 +1,63 @@
+"""What a job's processes tell its launcher as they exit. Python 3.7 and later.
+
+`gpusession run` does not read a command's output, so this is how it learns of an error. Each report
+is a line of JSON, added to the file that ``GPUSESSION_JOB`` names.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+_LONGEST = 20000
+
+
+def report(**fields: object) -> None:
+    path = os.environ.get("GPUSESSION_JOB")
+    if path:
+        import json
+
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+                file.write(json.dumps({"time": time.time(), **fields}).encode() + b"\n")
+        except OSError:
+            pass
+
+
+def describe_error(error: BaseException) -> str:
+    """An error and those that it was raised from, but not one that it merely followed."""
+    import traceback
+
+    chain = [error]
+    while chain[-1].__cause__ is not None and len(chain) < 20:
+        chain.append(chain[-1].__cause__)
+    lines = (line for e in chain for line in traceback.format_exception_only(type(e), e))
+    return "".join(line[:_LONGEST] for line in lines)
+
+
+class LastWords:
+    """The uncaught error. With *listen*, else the end of what Python has written to stderr, since
+    Hydra and many scripts catch an error only to print it and exit.
+    """
+
+    def __init__(self, *, listen: bool) -> None:
+        self.tail, self.written_at = "", 0.0
+        if listen and sys.stderr is not None:
+            self._write = sys.stderr.write
+            sys.stderr.write = self._note  # type: ignore[method-assign]
+
+    def _note(self, text: str) -> int:
+        count = self._write(text)
+        self.tail, self.written_at = (self.tail + text)[-_LONGEST // 4 :], time.time()
+        return count
+
+    def report(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, Exception):
+            import traceback
+
+            text = "".join(traceback.format_exception(type(error), error, None))[-_LONGEST:]
+            report(error=text, ending=describe_error(error))
+        elif self.tail:
+            report(stderr=self.tail, time=self.written_at)

@@ -1,0 +1,97 @@
+"""The rule behind ``mem="auto"``: what a job needed, and what it should ask for next time."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from .sizes import LEAST_BUDGET, MiB, show
+
+#: How many successful runs count as recent: with the very same arguments, and with any.
+RECENT_SAME, RECENT_ANY = 3, 6
+#: What a context is taken to hold at least, and where NVML does not tell.
+_LEAST_CONTEXT, _UNKNOWN_CONTEXT = 384 * MiB, 768 * MiB
+
+Outcome = Literal["done", "out_of_memory", "other"]
+
+
+class Run(NamedTuple):
+    outcome: Outcome
+    budget: int
+    peak: int
+
+
+class HighWater(NamedTuple):
+    """The most that one process's frameworks have had in use on a GPU, and in their pools."""
+
+    gpu: str
+    used: int
+    pool: int
+
+
+class Estimate(NamedTuple):
+    nbytes: int
+    #: Whether too little is known, so that it should have a whole GPU of at least `nbytes`.
+    whole: bool
+    why: str
+
+
+UNKNOWN = Estimate(0, True, "it has no successful run on record")
+
+
+def peak_of(sampled: int | None, marks: Sequence[HighWater]) -> int | None:
+    """What a job needed. NVML's *sampled* peak misses spikes, and counts what was only cached."""
+    if not marks:
+        return sampled
+    if not sampled:  # It is then unknown whether its processes ran at the same time.
+        gpus = {mark.gpu for mark in marks}
+        return max(sum(m.used + _UNKNOWN_CONTEXT for m in marks if m.gpu == gpu) for gpu in gpus)
+    largest = max(marks, key=lambda mark: mark.pool)
+    cached = max(0, largest.pool - largest.used)
+    return max(sampled - cached, max(mark.used for mark in marks) + _LEAST_CONTEXT)
+
+
+def with_margin(peak: int) -> int:
+    """Room for fragmentation, and for a cap that leaves out more than the context takes."""
+    step = 32 * MiB
+    return max(LEAST_BUDGET, -(-(peak * 115 // 100 + 512 * MiB) // step) * step)
+
+
+def estimate(same: Sequence[Run], every: Sequence[Run]) -> Estimate:
+    """From a job's runs with these very arguments, and from all its runs; the newest first."""
+    found = _from_runs(same, RECENT_SAME, " with these arguments")
+    if not found.whole:
+        return found
+    wider = _from_runs(every, RECENT_ANY, "")
+    return found._replace(whole=wider.whole) if found.nbytes > wider.nbytes else wider
+
+
+def after_out_of_memory(budget: int, known: Estimate) -> Estimate:
+    doubled = Estimate(2 * budget, known.whole, f"it ran out of memory with {show(budget)}")
+    return known if known.nbytes > doubled.nbytes else doubled
+
+
+def _from_runs(runs: Sequence[Run], recent: int, which: str) -> Estimate:
+    asks: list[tuple[int, str]] = []
+    peaks: list[int] = []
+    for run in runs:
+        ran_out = f"a run{which} ran out of memory with {show(run.budget)}"
+        if run.outcome == "out_of_memory" and not peaks:
+            asks.append((2 * run.budget, ran_out))
+        elif run.outcome == "out_of_memory" and _would_fail_again(run, peaks, recent):
+            asks.append((with_margin(run.budget), ran_out))
+        if len(peaks) < recent and run.peak:
+            why = f"its recent runs{which} needed up to {show(run.peak)}"
+            asks.append((with_margin(run.peak), why))
+        if run.outcome == "done" and run.peak:
+            peaks.append(run.peak)
+    nbytes, why = max(asks, default=(0, ""))
+    return Estimate(nbytes, not peaks, why if peaks or "ran out" in why else UNKNOWN.why)
+
+
+def _would_fail_again(failed: Run, later_peaks: Sequence[int], recent: int) -> bool:
+    """A fragmented pool runs out although the peak would fit, and would do so at every run.
+
+    That is so if the next success needed about as much, and the need has not fallen since.
+    """
+    following = later_peaks[-1]
+    alike = following >= max(0.95 * failed.peak, failed.budget / 2)
+    return alike and max(later_peaks[:recent]) >= 0.9 * following

@@ -1,0 +1,77 @@
+"""The rule behind ``mem="auto"``."""
+
+import pytest
+from hypothesis import given, strategies as st
+
+from gpusession._core import sizing
+from gpusession._core.sizes import GiB, MiB, allowance
+from gpusession._core.sizing import HighWater, Run, estimate, peak_of, with_margin
+
+peaks = st.integers(500 * MiB, 80 * GiB)
+runs = st.builds(
+    Run, st.sampled_from(["done", "out_of_memory", "other"]), peaks, st.just(0) | peaks
+)
+#: Newest first, each with whether it had the very same arguments.
+histories = st.lists(st.tuples(runs, st.booleans()), max_size=12)
+
+
+def asked(history):
+    found = estimate([run for run, same in history if same], [run for run, _ in history])
+    return float("inf") if found.whole else found.nbytes
+
+
+def done(gibibytes, same=True):
+    return Run("done", 80 * GiB, int(gibibytes * GiB)), same
+
+
+@given(histories, runs, st.booleans())
+def test_only_a_success_lowers_it_and_a_failure_to_fit_doubles_it(history, run, same):
+    after = asked([(run, same), *history])
+    if run.outcome != "done" or not run.peak:
+        assert after >= asked(history)
+    if same:
+        assert after >= (2 * run.budget if run.outcome == "out_of_memory" else run.peak)
+
+
+@given(histories, peaks, st.booleans())
+def test_a_need_that_has_changed_is_followed_within_a_few_runs(history, peak, same):
+    history = [(run, False) for run, _ in history] if not same else history
+    recent = [done(peak / GiB, same)] * (sizing.RECENT_SAME if same else sizing.RECENT_ANY)
+    fragmented = any(run.outcome == "out_of_memory" for run, _ in history)
+    assert peak < asked(recent + history) <= (2.6 if fragmented else 1.3) * peak + 544 * MiB
+
+
+@given(st.integers(0, 80 * GiB), st.integers(300 * MiB, 900 * MiB))
+def test_the_cap_holds_the_data_and_the_budget_is_close_to_the_peak(data, context):
+    budget = with_margin(data + context)
+    assert data <= budget - allowance(budget)
+    assert budget <= 1.3 * (data + context) + 512 * MiB
+
+
+def test_the_same_arguments_count_first():
+    assert asked([done(20, same=False), done(2)]) == with_margin(2 * GiB)
+    assert asked([done(2, same=False), done(20, same=False)]) == with_margin(20 * GiB)
+    assert asked([(Run("other", GiB, GiB), True), done(0)]) == float("inf")
+
+
+def test_a_budget_that_fragmentation_broke_is_not_tried_again_until_the_need_falls():
+    failed = Run("out_of_memory", with_margin(10 * GiB), 10 * GiB), True
+    assert asked([done(10)] * 20 + [failed]) > failed[0].budget
+    assert asked([done(8)] * 3 + [done(10), failed]) == with_margin(8 * GiB)
+    assert asked([done(7)] * 3 + [failed]) == with_margin(7 * GiB)  # The job was made smaller.
+
+
+@pytest.mark.parametrize(
+    ("sampled", "marks", "peak"),
+    [
+        (5, [], 5),
+        (21, [("a", 2, 20)], 3),  # A cache.
+        (1, [("a", 9, 9)], 9.375),  # A spike.
+        (32, [("a", 2, 20), ("a", 10, 10)], 14),  # Two at once.
+        (21, [("a", 2, 20), ("a", 10, 10)], 10.375),  # One after the other.
+        (None, [("a", 1, 1), ("a", 2, 2), ("b", 3, 3)], 4.5),  # A container.
+    ],
+)
+def test_a_peak_is_what_was_needed(sampled, marks, peak):
+    marks = [HighWater(gpu, used * GiB, pool * GiB) for gpu, used, pool in marks]
+    assert peak_of(sampled and sampled * GiB, marks) == peak * GiB
