@@ -35,5 +35,5 @@ def test_idle_and_busy_leases_of_a_process_and_of_a_child_of_run(lab):
     assert idle() == {"idle", "idle child"}
     eventually(lambda: all("has been idle" in job.said for job in resting))
     for job in resting:
-        job("product()")
+        job("end = time.monotonic() + 0.5\nwhile time.monotonic() < end: product()")
     eventually(lambda: not idle(), within=5)
