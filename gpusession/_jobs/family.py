@@ -40,7 +40,8 @@ class Family:
         for process in found:
             found += [child for child in children.pop(process.pid, []) if child not in self._known]
         self._known = set(found) - {psutil.Process()}
-        return list(_alive(self._known))
+        # The oldest first, or a shell would go on to its next command when its child is ended.
+        return sorted(_alive(self._known), key=lambda process: (process.create_time(), process.pid))
 
     def terminate(self) -> None:
         for process in self.members():

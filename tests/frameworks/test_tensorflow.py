@@ -212,3 +212,11 @@ def test_the_two_server_example(build):
     done = lab.run(ROOT / "examples/two_servers.py", TF_CPP_MIN_LOG_LEVEL="3")
     assert (done.stdout.count("holds 1 GiB"), done.returncode) == (2, 0), done.stderr
     assert 2 * GiB < lab.machine.peak(0) < 8 * GiB
+
+
+def test_auto_takes_its_high_water_mark_and_knows_its_error(lab):
+    for sizes in ((1, 2, 3), (6,)):
+        code = IMPORT + f"for n in {sizes}: empty(n * 2**30)"
+        done = lab.command("run", "--mem", "auto", sys.executable, "-c", code)
+        assert done.returncode == 0, done.stderr
+    assert [(job["peak"] // GiB, job["attempts"]) for job in lab.history()] == [(3, 1), (6, 2)]

@@ -378,6 +378,7 @@ def test_again_still_follows_a_job_that_has_not_ended(lab):
     assert "starts anyway" in lab.command("submit", "--again", second).stderr
 
 
+@pytest.mark.slow
 def test_a_job_is_killed_even_if_cancel_is_interrupted(lab):
     [id] = lab.submit("sh", "-c", "trap 'echo no' TERM; echo on; while :; do sleep 0.1; done")
     log = lab.state / "logs" / f"{id}.log"

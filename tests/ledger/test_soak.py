@@ -3,6 +3,7 @@
 from testbed.soak import soak
 
 
+@pytest.mark.slow
 def test_a_short_soak_finds_no_fault():
     result = soak("--processes", 60, "--grants", 400, "--seconds", 150)
     assert result["grants"] >= 400
@@ -12,6 +13,7 @@ def test_a_short_soak_finds_no_fault():
     )
 
 
+@pytest.mark.slow
 def test_the_soak_fails_without_the_ledgers_lock():
     # A race cannot be had on demand, so it gets several tries.
     tries = (
