@@ -1,5 +1,7 @@
 """A short soak. The `soak` nox session runs the long one."""
 
+import pytest
+
 from testbed.soak import soak
 
 
