@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from . import _schedulers
+from ._boot._gpusession_reports import report
 from ._caps import driver
 from ._caps.frameworks import ADAPTERS
 from ._claim.caller import Caller
@@ -158,6 +159,8 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
         # A part of a lease is in the history as that lease, and a launcher records its own jobs.
         grant.is_recorded = bool(caller.frame and lease and (sizer or not lease.record.parent))
         grant.asked_at = caller.asked_at
+        if lease and lease.record.parent and request.size:
+            report(part=lease.summary()["memory"])  # `run --mem auto` has to leave room for it.
         if sizer:
             sizer.conclude(grant)
         # On a real GPU the lease takes the place of what an earlier session had left behind.
@@ -191,7 +194,7 @@ def _wait_for_lease(
         preferences=tuple(places) if len(request.models) > 1 else (),
     )
     lease, sizer = PROCESS.new_lease(machine, request.label), None
-    lease.meter.start(PROCESS.pin.caps)
+    lease.meter.start(PROCESS.pin.caps, err_high=request.auto)
     if request.auto and request.identity:
         from ._claim.sizing import Sizer  # On demand: no other claim may open the store.
 

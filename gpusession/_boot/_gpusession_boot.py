@@ -6,7 +6,6 @@ with a gpusession of another release.
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 
@@ -48,6 +47,7 @@ def stand_down() -> None:
 
 if os.environ.get("GPUSESSION_JOB"):
     _listen = '"measure": true' in os.environ["GPUSESSION_CAP"]
-    atexit.register(__import__("_gpusession_reports").LastWords(listen=_listen).report)
+    _reports = __import__("_gpusession_reports")
+    _reports.at_exit(_reports.LastWords(listen=_listen).report, in_forks=_listen)
 _watcher = _ImportWatcher()
 sys.meta_path.insert(0, _watcher)

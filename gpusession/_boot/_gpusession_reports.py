@@ -6,11 +6,38 @@ is a line of JSON, added to the file that ``GPUSESSION_JOB`` names.
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _LONGEST = 20000
+_in_forks: list[Callable[[], None]] = []
+
+
+def at_exit(action: Callable[[], None], *, in_forks: bool) -> None:
+    """A forked worker of `multiprocessing` ends with `os._exit`, which runs no exit handlers."""
+    atexit.unregister(action)
+    atexit.register(action)
+    if in_forks and action not in _in_forks and hasattr(os, "register_at_fork"):
+        _in_forks.append(action)
+        os.register_at_fork(after_in_child=lambda: _before_leaving(action))
+
+
+def _before_leaving(action: Callable[[], None]) -> None:
+    leave = os._exit
+
+    def act_and_leave(status: int) -> None:
+        try:
+            action()
+        finally:
+            leave(status)
+
+    os._exit = act_and_leave  # type: ignore[assignment]
 
 
 def report(**fields: object) -> None:
@@ -43,6 +70,7 @@ class LastWords:
 
     def __init__(self, *, listen: bool) -> None:
         self.tail, self.written_at = "", 0.0
+        self._listens, self._began = listen, time.time()
         if listen and sys.stderr is not None:
             self._write = sys.stderr.write
             sys.stderr.write = self._note  # type: ignore[method-assign]
@@ -59,5 +87,5 @@ class LastWords:
 
             text = "".join(traceback.format_exception(type(error), error, None))[-_LONGEST:]
             report(error=text, ending=describe_error(error))
-        elif self.tail:
-            report(stderr=self.tail, time=self.written_at)
+        elif self._listens:
+            report(stderr=self.tail, time=self.written_at, began=self._began)

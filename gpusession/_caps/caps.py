@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib
 import json
@@ -12,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from .._boot import _gpusession_builds as builds
-from .._boot._gpusession_reports import report
+from .._boot._gpusession_reports import at_exit, report
 from ..errors import IncompatibleError
 from . import console, driver
 from .adapter import Adapter, Cap, whole_pages
@@ -26,6 +25,11 @@ REPORT_VARIABLE = "GPUSESSION_REPORT"
 OVERRIDE = f"To try it all the same, set {builds.CHECK_VARIABLE}=off."
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_boot")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    #: A GPU's UUID, a PID, and the most that its frameworks have had in use there and in pools.
+    Mark = tuple[str, int, int, int]
 
 
 class Plan(NamedTuple):
@@ -93,8 +97,7 @@ class Caps:
                 adapter.detach()
             return
         self.hook.install()
-        atexit.unregister(self._report)
-        atexit.register(self._report)
+        at_exit(self._report, in_forks=plan.measure)
         for adapter in self.imported():
             if not adapter.attached:
                 self._check_build(adapter, adapter.module.__file__)
@@ -115,17 +118,21 @@ class Caps:
         adapters = self.imported() if self.plan is None else self.adapters.values()
         return [a for a in adapters if (a.attached or self.plan is None) and a.started()]
 
-    def high_water(self) -> list[tuple[str, int, int]]:
-        """For each GPU that the frameworks have used: its UUID, their most in use and in pools."""
+    def high_water(self) -> list[Mark]:
         if not driver.started():
             return []
         for adapter in self.running():
             adapter.update_marks()
-        found = []
+        split, found = self.plan.split if self.plan and self.plan.measure else {}, []
         for ordinal, uuid in enumerate(driver.visible()):
-            marks = [a.marks[ordinal] for a in self.adapters.values() if ordinal in a.marks]
-            if any(used for used, _ in marks):
-                found.append((uuid, sum(used for used, _ in marks), sum(p for _, p in marks)))
+            marks = {
+                name: a.marks[ordinal] for name, a in self.adapters.items() if ordinal in a.marks
+            }
+            # Under a split, the budget has to be so large that each framework's part is enough.
+            parts = [int(used / split.get(name, 1)) for name, (used, _) in marks.items()]
+            used = max([sum(used for used, _ in marks.values()), *parts])
+            if used:
+                found.append((uuid, os.getpid(), used, sum(pool for _, pool in marks.values())))
         return found
 
     def _report(self) -> None:

@@ -94,11 +94,11 @@ def never(request: str, why: Sequence[Reason], gist: str, machine: Machine) -> G
         fix = "Ask for less memory."
     elif "hidden" in causes and not _schedulers.device_manager().manages_devices:
         fix = "gpusession only narrows CUDA_VISIBLE_DEVICES: widen it, if the GPUs are yours."
+    elif "model" in causes:
+        fix = "Allow more GPUs in `model` or `devices`."
     elif causes & {"fault", "prohibited"}:
         fix = "Ask whoever runs this machine to look at `nvidia-smi`."
     else:
-        fix = (
-            f"Ask for fewer GPUs, or allow more in `{'model' if 'model' in causes else 'devices'}`."
-        )
+        fix = "Ask for fewer GPUs, or allow more in `devices`."
     kind = "simulated machine" if machine.simulated else "machine"
     return NoGpuError(f"This {kind} can never give {request}: {gist}.", why, fix)

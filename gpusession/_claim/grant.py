@@ -1,6 +1,7 @@
 """What a live session has been given, and how that changes while it lasts."""
 
 import math
+import sys
 import threading
 from contextlib import suppress
 
@@ -34,10 +35,17 @@ class Grant:
         self.asked_at = 0.0
         self.error: BaseException | None = None
         self.is_ended_by_exit = False
-        #: Whether ``mem="auto"`` could give it more than it has.
-        self.could_have_more = False
+        #: The size that ``mem="auto"`` has chosen, if it could have given more.
+        self.chosen_short_of_most: Size | None = None
+        #: An interactive Python keeps its latest error, and this one is older than the session.
+        self.earlier_error = id(getattr(sys, "last_value", None))
         self._in_force: object = None
         self._told_of_threads = False
+
+    @property
+    def could_have_more(self) -> bool:
+        """A job that has set its own size since would only set it again."""
+        return self.claim.size == self.chosen_short_of_most
 
     def put_in_force(self) -> bool:
         """Make the pin and the caps agree with the lease. False if they did already."""

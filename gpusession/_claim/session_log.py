@@ -8,7 +8,8 @@ from .caller import program_name
 from .error_note import likely_cause
 from .grant import Grant
 from .lease import HeldLease
-from .lessons import lesson_of, outcome_of
+from .lessons import lesson_of, listen, outcome_of
+from .notice import ipython
 
 #: A loop may make sessions faster than a disk takes them. Beyond this many in a second, they are
 #: written together.
@@ -38,9 +39,11 @@ class SessionLog:
 
     def ended(self, grant: Grant, lease: HeldLease, error: BaseException | None) -> None:
         record, now = self._record_of(grant, lease), time.monotonic()
+        if grant.is_ended_by_exit and grant.claim.request.auto:
+            error = error or listen().error()
         record.fields |= {"ended": time.time(), **lease.summary(), **_outcome(error, lease)}
         record.lesson = lesson_of(grant, outcome := outcome_of(error, grant))
-        if outcome == "out_of_memory":
+        if outcome == "out_of_memory" and ipython() is None:
             record.fields |= {"state": "failed", "cause": "own_out_of_memory"}
         if record not in self._unwritten:
             self._unwritten.append(record)

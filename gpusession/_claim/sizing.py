@@ -53,7 +53,8 @@ class Sizer:
     def conclude(self, grant: Grant) -> None:
         """Once it has been granted."""
         given = min(self._limits.get(uuid, self._most) for uuid in self._lease.record.parts)
-        grant.could_have_more = not self._takes_the_most or given < _NEARLY_ALL * self._most
+        if not self._takes_the_most or given < _NEARLY_ALL * self._most:
+            grant.chosen_short_of_most = grant.claim.size
         if grant.is_recorded:
             lessons.listen()
         self._announce()

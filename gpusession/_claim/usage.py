@@ -1,6 +1,9 @@
 """How much GPU memory a lease's holder uses: as NVML measures it, or as its frameworks tell."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from .._caps import console, driver
 from .._caps.caps import Caps
@@ -9,6 +12,9 @@ from .._core.model import Lease, Reading, Snapshot
 from .._core.sizes import GiB, MiB, Size, budget_for, show
 from .._gpu.attribution import attribute
 from .._gpu.machine import Machine
+
+if TYPE_CHECKING:
+    from .._caps.caps import Mark
 
 #: The most that a context and its libraries are taken to hold, where NVML does not say.
 _CONTEXT = GiB
@@ -24,25 +30,26 @@ class Meter:
         #: In words, the first time that the tree was seen over its budget.
         self.overrun: str | None = None
         #: The high-water marks that the holder's descendants have reported.
-        self.reported: list[tuple[str, int, int]] = []
+        self.reported: list[Mark] = []
         self._caps: Caps | None = None
-        self._marks_before: list[tuple[str, int, int]] = []
+        self._marks_before: list[Mark] = []
+        self._samples: list[dict[tuple[str, int], int]] = []
         self._cards_used: object = None
 
-    def start(self, caps: Caps) -> None:
+    def start(self, caps: Caps, *, err_high: bool) -> None:
         """A framework's high-water mark lasts, so it may be that of an earlier session."""
-        self._caps, self._marks_before = caps, caps.high_water()
+        self._caps, self._marks_before = caps, [] if err_high else caps.high_water()
 
     def need(self) -> int | None:
         """The peak, with spikes between two samples and without what was only cached."""
-        before = {gpu: used for gpu, used, _ in self._marks_before}
+        before = {gpu: used for gpu, _, used, _ in self._marks_before}
         own = self._caps.high_water() if self._caps else []
-        marks = [mark for mark in own if mark[1] > before.get(mark[0], 0)] + self.reported
+        marks = [mark for mark in own if mark[2] > before.get(mark[0], 0)] + self.reported
         if not marks:
             return self.peak
         from .._core.sizing import HighWater, peak_of
 
-        return peak_of(self.peak, [HighWater(*mark) for mark in marks])
+        return peak_of(self._samples, [HighWater(*mark) for mark in marks])
 
     def glimpse(self, lease: Lease) -> None:
         """A cheap look, for a job whose spikes no framework in this process keeps a mark of."""
@@ -53,11 +60,28 @@ class Meter:
                 self._cards_used = used
                 self.read(lease)
 
+    def _keep(self, readings: Collection[Reading]) -> None:
+        """Any sample may turn out to be the peak, unless another has as much for each process."""
+        new = {
+            (driver.bare(reading.card.uuid), process.pid): process.memory or 0
+            for reading in readings
+            for process in reading.processes
+            if process.lease and reading.itemised
+        }
+
+        def covers(a: Mapping[tuple[str, int], int], b: Mapping[tuple[str, int], int]) -> bool:
+            return all(a.get(process, 0) >= used for process, used in b.items())
+
+        if new and not any(covers(old, new) for old in self._samples):
+            kept = [new, *(old for old in self._samples if not covers(new, old))]
+            self._samples = sorted(kept, key=lambda sample: -sum(sample.values()))[:100]
+
     def read(self, lease: Lease) -> Mapping[str, int | None]:
         """The use on each of the lease's GPUs, or None where NVML does not tell."""
         cards = [card for card in self._machine.cards if card.uuid in lease.parts]
         readings = filter(None, map(self._machine.gpus.read, cards))
         snapshot = Snapshot(tuple(attribute(reading, [lease]) for reading in readings), (lease,))
+        self._keep(snapshot.readings)
         pid = lease.holder.pid if lease.holder else None
         if any(p.lease and p.pid != pid for r in snapshot.readings for p in r.processes):
             # A descendant may hold a lease of its own, which only the ledger knows.

@@ -1,6 +1,7 @@
 """The rule behind ``mem="auto"``: what a job needed, and what it should ask for next time."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from .sizes import LEAST_BUDGET, MiB, show
@@ -11,6 +12,8 @@ RECENT_SAME, RECENT_ANY = 3, 6
 _LEAST_CONTEXT, _UNKNOWN_CONTEXT = 384 * MiB, 768 * MiB
 
 Outcome = Literal["done", "out_of_memory", "other"]
+#: What each of a job's processes held at one moment, by GPU and PID.
+Sample = Mapping[tuple[str, int], int]
 
 
 class Run(NamedTuple):
@@ -23,6 +26,7 @@ class HighWater(NamedTuple):
     """The most that one process's frameworks have had in use on a GPU, and in their pools."""
 
     gpu: str
+    pid: int
     used: int
     pool: int
 
@@ -37,16 +41,19 @@ class Estimate(NamedTuple):
 UNKNOWN = Estimate(0, True, "it has no successful run on record")
 
 
-def peak_of(sampled: int | None, marks: Sequence[HighWater]) -> int | None:
-    """What a job needed. NVML's *sampled* peak misses spikes, and counts what was only cached."""
-    if not marks:
-        return sampled
-    if not sampled:  # It is then unknown whether its processes ran at the same time.
-        gpus = {mark.gpu for mark in marks}
-        return max(sum(m.used + _UNKNOWN_CONTEXT for m in marks if m.gpu == gpu) for gpu in gpus)
-    largest = max(marks, key=lambda mark: mark.pool)
-    cached = max(0, largest.pool - largest.used)
-    return max(sampled - cached, max(mark.used for mark in marks) + _LEAST_CONTEXT)
+def peak_of(samples: Sequence[Sample], marks: Sequence[HighWater]) -> int:
+    """What a job needed. NVML's samples alone miss spikes, and count what was only cached."""
+    needs: dict[tuple[str, int], int] = {}
+    for mark in marks:
+        seen = max((s.get((mark.gpu, mark.pid), 0) for s in samples), default=0)
+        context = max(_LEAST_CONTEXT, seen - mark.pool) if samples else _UNKNOWN_CONTEXT
+        needs[mark.gpu, mark.pid] = max(needs.get((mark.gpu, mark.pid), 0), mark.used + context)
+    # With no samples it is unknown whether its processes ran at the same time.
+    totals: Counter[tuple[str, int]] = Counter()
+    for n, sample in enumerate(samples or [needs]):
+        for (gpu, pid), used in sample.items():
+            totals[gpu, n] += min(used, needs.get((gpu, pid), used))
+    return max([*totals.values(), *needs.values()], default=0)
 
 
 def with_margin(peak: int) -> int:

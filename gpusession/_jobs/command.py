@@ -50,7 +50,9 @@ def run(spec: Spec) -> int:
     for attempt in itertools.count(1):
         with ExitStack() as clean_up:
             record.fields["attempts"] = attempt
-            code, fields = watch.see_through(record, partial(_start, spec, clean_up), output=2)
+            code, fields = watch.see_through(
+                record, partial(_start, spec, watch, clean_up), output=2
+            )
             again = watch.deserves_more and inputs is not None and inputs.rewind()
             if watch.deserves_more and not again:
                 console.say(_NO_RETRY)
@@ -66,9 +68,10 @@ def run(spec: Spec) -> int:
     return code
 
 
-def _start(spec: Spec, clean_up: ExitStack, keep_open: list[int]) -> Child:
+def _start(spec: Spec, watch: Watch, clean_up: ExitStack, keep_open: list[int]) -> Child:
     foreground = Foreground(spec.words, keep_open)
     clean_up.callback(foreground.close)
+    watch.signals = foreground.signals
     if not spec.request.auto:  # Otherwise another attempt may need them.
         # Our copies would hide it from the other end of a pipe when the command closes its own.
         null = os.open(os.devnull, os.O_RDWR)

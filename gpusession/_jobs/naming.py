@@ -94,6 +94,8 @@ class _Outline:
         if self._left < 0 or depth > 8 or isinstance(thing, (type, type(os))):
             return getattr(thing, "__name__", type(thing).__name__)
         if hasattr(type(thing), "shape"):
+            if thing.shape == ():
+                return repr(thing)
             return str(thing.shape), str(getattr(thing, "dtype", ""))
         parts = [self.of(part, depth + 1) for part in islice(_parts(thing), 200)]
         if isinstance(thing, (set, frozenset, Mapping)):

@@ -1,9 +1,10 @@
 """A command under a lease, from its claim to its record. `run` and `submit` both come here."""
 
+import math
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._history.record import Record, exit_fields, process_fields
 from .._session import open_session
 from ..errors import GpuSessionError, InvalidRequestError
 from . import command_checks
-from .aftermath import Aftermath, size_of, written_to
+from .aftermath import Aftermath, size_of, was_written_lately, written_to
 from .child import Child, ending
 from .family import GRACE, Family, end_all
 from .spec import CANNOT_RUN, FAILURE, NOT_FOUND, TIMED_OUT, Spec
@@ -51,6 +52,8 @@ class Watch:
         self.verdict: tuple[str, str] | None = None
         #: Whether it has run out of memory, and `--mem auto` has more for it.
         self.deserves_more = False
+        #: The signals that we have been sent for it.
+        self.signals: Collection[int] = ()
 
     def see_through(
         self, record: Record, start: Callable[[list[int]], Child], output: int
@@ -81,15 +84,18 @@ class Watch:
             self.verdict = "cancelled", "It was cancelled as it started."
         code = self._wait(child, record, began)
         reports = take_reports(token.path) if token else b""
-        aftermath = Aftermath(reports, written_to(output, written) if code else b"")
+        printed = written_to(output, written) if code else b""
+        aftermath = Aftermath(reports, printed, output_is_recent=was_written_lately(output))
         lease.meter.reported = aftermath.marks()
         failed = code != 0
-        ran_out = failed and not self.verdict and aftermath.ran_out_of_memory(code, self._grant)
-        otherwise: Outcome = "other" if failed or self.verdict else "done"
-        record.lesson = lesson_of(self._grant, "out_of_memory" if ran_out else otherwise)
+        ran_out = not self.verdict and aftermath.ran_out_of_memory(code, self._grant)
+        ran_out = ran_out and not self.signals and record.cancelled_at() == math.inf
+        outcome: Outcome = "other" if failed or self.verdict or aftermath.has_raised else "done"
+        outcome = "out_of_memory" if ran_out else outcome
+        record.lesson = lesson_of(self._grant, outcome, aftermath.largest_part())
         if self._spec.request.auto:
             record.teach_now()
-        self.deserves_more = ran_out and self._grant.could_have_more
+        self.deserves_more = ran_out and failed and self._grant.could_have_more
         if self.deserves_more:  # What it has left running must not meet its next attempt.
             end_all([Family(None, token=record.fields.get("token"))])
         lease.end_with_process()

@@ -127,7 +127,7 @@ def _take_stock(
     from .aftermath import Aftermath
 
     assert grant.lease is not None
-    aftermath = Aftermath(take_reports(token) if token else b"", b"")
+    aftermath = Aftermath(take_reports(token) if token else b"")
     grant.lease.meter.reported = aftermath.marks()
     grant.lease.meter.read(grant.lease.record)
     answer.summary = grant.lease.summary()
@@ -139,7 +139,7 @@ def _take_stock(
         answer.deserves_more = answer.ran_out_of_memory and grant.could_have_more
         outcome = "out_of_memory" if answer.ran_out_of_memory else "other"
     record = Record()
-    record.lesson = lesson_of(grant, outcome)
+    record.lesson = lesson_of(grant, outcome, aftermath.largest_part())
     record.teach_now()
 
 

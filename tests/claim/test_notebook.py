@@ -95,3 +95,11 @@ def test_an_idle_notebook_is_told_at_its_next_cell(lab):
     finally:
         kernel.client.stop_channels()
         kernel.manager.shutdown_kernel(now=True)
+
+
+def test_an_error_before_a_session_is_not_counted_against_it(lab, kernel):
+    kernel.run("import gpusession; from testbed.capped import *")
+    for size in (50, 1, 1):
+        kernel.run(f"with gpusession.acquire('auto'): need({size})")
+    assert [job["state"] for job in lab.history()] == ["failed", "done", "done"]
+    assert lab.history()[-1]["memory"] < 3 * GiB

@@ -62,16 +62,17 @@ def test_a_budget_that_fragmentation_broke_is_not_tried_again_until_the_need_fal
 
 
 @pytest.mark.parametrize(
-    ("sampled", "marks", "peak"),
+    ("samples", "marks", "peak"),
     [
-        (5, [], 5),
-        (21, [("a", 2, 20)], 3),  # A cache.
-        (1, [("a", 9, 9)], 9.375),  # A spike.
-        (32, [("a", 2, 20), ("a", 10, 10)], 14),  # Two at once.
-        (21, [("a", 2, 20), ("a", 10, 10)], 10.375),  # One after the other.
-        (None, [("a", 1, 1), ("a", 2, 2), ("b", 3, 3)], 4.5),  # A container.
+        ([{1: 21}], {1: (2, 20)}, 3),  # A cache.
+        ([{1: 1}], {1: (9, 9)}, 9.375),  # A spike.
+        ([{1: 21, 2: 21}], {1: (2, 20), 2: (10, 20)}, 14),  # Two at once.
+        ([{1: 21}, {2: 11}], {1: (2, 20), 2: (10, 10)}, 11),  # One after the other.
+        ([{1: 21}, {2: 11}], {1: (2, 20)}, 11),  # The second keeps no mark.
+        ([], {1: (1, 1), 2: (2, 2)}, 4.5),  # A container.
     ],
 )
-def test_a_peak_is_what_was_needed(sampled, marks, peak):
-    marks = [HighWater(gpu, used * GiB, pool * GiB) for gpu, used, pool in marks]
-    assert peak_of(sampled and sampled * GiB, marks) == peak * GiB
+def test_a_peak_is_what_was_needed(samples, marks, peak):
+    samples = [{("a", pid): used * GiB for pid, used in sample.items()} for sample in samples]
+    marks = [HighWater("a", pid, used * GiB, pool * GiB) for pid, (used, pool) in marks.items()]
+    assert peak_of(samples, marks) == peak * GiB

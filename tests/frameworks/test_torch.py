@@ -288,3 +288,20 @@ def test_a_peak_has_the_spike_and_not_the_cache_and_a_grown_job_is_retried(lab):
     )
     jobs = lab.history()
     assert [(job["peak"] // GiB, job["attempts"]) for job in jobs] == [(4, 1), (8, 2), (5, 1)]
+
+
+def test_later_sessions_and_a_split_are_not_sized_too_small(lab):
+    job = lab.process()
+    job(IMPORT)
+    for _ in range(5):
+        job("""
+            with acquire("auto", backend={"torch": 1, "cupy": 1}):
+                torch.empty(4 * GiB, dtype=torch.uint8, device="cuda")
+        """)
+    assert 9 * GiB < lab.history()[-1]["memory"] < 11 * GiB
+
+
+def test_a_fraction_that_is_worked_out_from_the_reported_total_is_held_to_the_cap(lab):
+    job = lab.holder("'8GiB'")
+    job(IMPORT + "total = torch.cuda.get_device_properties(0).total_memory")
+    assert job("torch.cuda.set_per_process_memory_fraction(8 * GiB / total); fill()") == 7 * GiB

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import numpy
 import pytest
 
 from gpusession import InvalidRequestError
@@ -18,6 +19,7 @@ from testbed.standin import GiB, Gpu, MiB
 JOB = sys.executable, "-m", "testbed.capped"
 IMPORT = "from testbed.capped import *\n"
 OOM = capped.MESSAGE.format(9, 2)
+TERMINATED = "signal.signal(15, lambda *_: exit(1)); os.kill(os.getppid(), 15); time.sleep(9)"
 
 
 def fitting(gibibytes):
@@ -76,13 +78,18 @@ def test_one_that_no_card_holds_fails_after_the_largest_with_its_own_error(build
         (f"print({OOM!r}, file=sys.stderr); sys.exit('the loss is NaN')", 1),
         (f"print({OOM!r}, file=sys.stderr); os.kill(os.getpid(), 9)", 1),
         (f"subprocess.run({[*JOB, '2']}); 1 / 0", 1),
+        (f"subprocess.run({[*JOB, '2']}); sys.exit('the loss is NaN')", 1),
+        (f"subprocess.run({[*JOB, '2']}); subprocess.run({[*JOB, '1']}); sys.exit(1)", 1),
+        (f"print({OOM!r}, file=sys.stderr); {TERMINATED}", 1),
+        ("p = Process(target=need, args=[2]); p.start(); p.join(); exit(p.exitcode)", 2),
         ("need(1.3); sys.exit(1)", 1),
         ("raise MemoryError('out of memory')", 1),
         ("raise RuntimeError('CUDA error: out of memory')", 1),
     ],
 )
 def test_only_its_own_lack_of_memory_is_retried(taught, code, attempts):
-    done = run(taught, sys.executable, "-c", f"{IMPORT}import subprocess, traceback\n{code}")
+    imports = "import signal, subprocess, traceback; from multiprocessing import Process"
+    done = run(taught, sys.executable, "-c", f"{IMPORT}{imports}\n{code}")
     assert (taught.history()[-1]["attempts"], done.returncode == 0) == (attempts, attempts > 1)
 
 
@@ -230,4 +237,36 @@ def test_a_call_is_known_by_what_it_is_given():
         return naming.identity_of_call(parse_request(), "/a", os.getcwd, arguments)
 
     assert known(1) == known(1, b"cd")
-    assert len({known(1), known(2), known(1, b"abc")}) == 3
+    assert len({known(1), known(2), known(1, b"abc"), *map(known, numpy.arange(2))}) == 5
+
+
+def test_a_shell_that_goes_on_is_not_retried_and_a_hidden_error_still_teaches(taught):
+    job = " ".join(JOB)
+    for line in (f"{job} 2; cp none x", f"{job} 2 2>&1 | cat", f"{job} 2 2>&1 | cat"):
+        taught.submit("--mem", "auto", "--label", "job", "--file", "-", stdin=line)
+        taught.command("wait")
+    found = [(job["attempts"], job["memory"]) for job in taught.history()[1:]]
+    assert found == [(1, fitting(1)), (1, fitting(1)), (1, 2 * fitting(1))]
+
+
+def test_a_script_that_claims_for_itself_gets_room_for_that(build):
+    lab = build(1)
+    script = f"{IMPORT}import gpusession; gpusession.acquire(0.3); need(1)"
+    assert [run(lab, sys.executable, "-c", script).returncode for _ in range(2)] == [0, 0]
+    assert lab.history()[-1]["memory"] < 10 * GiB
+
+
+def test_a_task_that_sets_its_own_size_is_not_retried(taught):
+    task = "lambda: (gpusession.current().resize('2GiB'), need(5))"
+    with pytest.raises(capped.OutOfMemoryError):
+        taught.process()(
+            f"{IMPORT}gpusession.Executor('auto', label='job').submit({task}).result()"
+        )
+    assert taught.history()[-1]["attempts"] == 1
+
+
+def test_a_script_that_exits_with_an_error_does_not_lower_the_size(taught):
+    script = f"{IMPORT}import gpusession; gpusession.acquire('auto'); need(0.1); sys.exit(3)"
+    taught.run("-c", script)
+    assert [(job["state"], job["exit"]) for job in taught.history()[1:]] == [("failed", 3)]
+    assert "a whole GPU" in taught.run("-c", script).stderr

@@ -54,9 +54,7 @@ def test_the_last_line_gives_the_peak_and_what_to_ask_for(build):
     work = "from testbed.standin import GiB, cuda; import time; cuda.context()\n"
     work += "block = cuda.alloc(4 * GiB); time.sleep(1); cuda.free(block); time.sleep(0.2)"
     done = build(1).command("run", "--mem", "16G", *python(work))
-    assert done.stderr.endswith(
-        "; peak 4.5 GiB of 16.0 GiB on GPU 0; next time ask for --mem 6G\n"
-    )
+    assert done.stderr.endswith("; peak 4.5 GiB of 16.0 GiB on GPU 0; next time ask for --mem 6G\n")
     blind = build(1, pids="hidden").command("run", "--mem", "16G", *python(work))
     assert "peak memory unknown" in blind.stderr
 

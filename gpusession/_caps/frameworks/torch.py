@@ -173,6 +173,9 @@ class Torch(Adapter):
         self, original: Callable[..., None], fraction: float, device: Any = None
     ) -> None:
         """A script's own fraction may lower the cap, but not lift it."""
+        cap = self.cap()
+        if cap and cap.reported and fraction > 1:  # Worked out from the total that we report.
+            fraction = 1.0
         original(fraction, device)
         ordinal = self.module.cuda._utils._get_device_index(device, optional=True)
         self._hold_down(ordinal, fraction)

@@ -20,6 +20,8 @@ class Foreground:
     """The command shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers work."""
 
     def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
+        #: Every signal that has come, and those that have yet to be passed on.
+        self.signals: set[int] = set()
         self._received: list[int] = []
         self._canary: subprocess.Popen[bytes] | None = None
         self._relaying = True  # Signals are kept until there is a command to receive them.
@@ -46,6 +48,7 @@ class Foreground:
             canary.communicate()
 
     def _on_signal(self, number: int, frame: object) -> None:
+        self.signals.add(number)
         self._received.append(number)
         self._relay()
 

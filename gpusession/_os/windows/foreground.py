@@ -24,9 +24,10 @@ class Foreground:
         self._job = api.create_job(None, None)
         api.assign_to_job(self._job, api.CURRENT_PROCESS)
         self._limit(_MAY_BREAK_AWAY | _KILL_ON_CLOSE)
+        self.signals: set[int] = set()
         # Our exit would cut its clean-up short.
         self._handlers = {
-            number: signal.signal(number, lambda *_: None)
+            number: signal.signal(number, lambda received, _: self.signals.add(received))
             for number in (signal.SIGINT, signal.SIGBREAK)
         }
         try:
