@@ -195,7 +195,7 @@ def bench(session):
         "overhead",
         "queueing",
         "jobs",
-        *(["peers", "throughput", "sizing"] if cuda_major() else []),
+        *(["peers", "throughput", "sizing", "parking"] if cuda_major() else []),
     ]
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)

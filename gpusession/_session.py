@@ -13,6 +13,7 @@ from . import _schedulers
 from ._boot._gpusession_reports import report
 from ._caps import driver
 from ._caps.frameworks import ADAPTERS
+from ._claim import guards
 from ._claim.caller import Caller
 from ._claim.feasibility import Feasibility
 from ._claim.grant import Grant
@@ -50,6 +51,7 @@ def acquire(
     fallback: Literal["cpu"] | None = None,
     mps: bool = False,
     model: str | Iterable[str] | None = None,
+    park_after: float | str | None = None,
 ) -> Session:
     """Claim room on a GPU, pin this process to it, and cap its frameworks.
 
@@ -72,6 +74,8 @@ def acquire(
         fallback: ``"cpu"`` gives a CPU session where the machine has no GPU.
         mps: Run under NVIDIA MPS, for a cap that the driver enforces and for concurrent kernels.
         model: A part of a GPU's name, such as ``"A100"``, or several in order of preference.
+        park_after: In IPython or Jupyter, how long the session must go unused before its GPU
+            memory may be moved to the host's, to let a waiter in. The next cell waits for the room.
     """
     request = parse_request(
         mem,
@@ -88,7 +92,14 @@ def acquire(
         model=model,
     )
     check_installed(request)
-    return open_session(request, Caller(frame=sys._getframe(1)))
+    if park_after is None:
+        return open_session(request, Caller(frame=sys._getframe(1)))
+    from ._parking import notebook
+
+    seconds = notebook.parse_park_after(park_after)
+    session = open_session(request, Caller(frame=sys._getframe(1)))
+    notebook.park_after(seconds)
+    return session
 
 
 def current() -> Session | None:
@@ -101,6 +112,7 @@ def open_session(request: Request, caller: Caller) -> Session:
     """`acquire` for a request that has been checked."""
 
     def serve(timeout: float) -> Session:
+        guards.not_parked()
         PROCESS.release_if_task_ended()
         if grant := PROCESS.state.grant:
             # Two holders that each wait to grow would wait for each other, so that is no default.
@@ -303,6 +315,7 @@ class Session:
         """
         if self is not current():
             return
+        guards.not_parked()
         try:
             self._grant.error = self._grant.error or sys.exc_info()[1]  # As in a `finally`.
             if self._lease:
@@ -369,5 +382,6 @@ class Session:
         return Table(title, ("GPU", "name", "budget", "label"), rows)
 
     def _check_live(self) -> None:
+        guards.not_parked()
         if self is not current():
             raise InvalidRequestError("This session has ended.", fix="Call acquire() again.")

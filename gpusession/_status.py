@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -41,6 +42,11 @@ class LeaseStatus:
     #: The indices of the GPUs outside the lease that its processes have strayed to.
     strayed: tuple[int, ...] = ()
     priority: str = "normal"
+    #: Whether it would be parked to let a waiter in.
+    can_park: bool = False
+    #: For how long it has been parked, and the budget that it will take again. Its `memory` is 0.
+    parked_seconds: float | None = None
+    parked_memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,11 @@ class Status:
 
 def remarks(lease: LeaseStatus) -> str:
     found = ["low priority"] if lease.priority == "low" else []
+    if lease.parked_seconds is not None:
+        away = show_duration(lease.parked_seconds)
+        found.append(f"parked for {away}, and needs {amount(lease.parked_memory)} to come back")
+    if lease.can_park:
+        found.append("can be parked")
     if lease.idle_seconds is not None:
         found.append(f"idle for {show_duration(lease.idle_seconds)}")
     if lease.blocks:
@@ -229,7 +240,10 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
         reserved=max(0, min(room.size, room.size - room.free) - reading.used),
         available=available,
         mode=reading.mode,
-        leases=tuple(_lease(t.lease, t.used, room, snapshot) for t in claims),
+        leases=(
+            *(_lease(t.lease, t.used, room, snapshot) for t in claims),
+            *_parked(card, snapshot),
+        ),
         outsiders=tuple(o for o in outsiders if o.used != 0),
     )
 
@@ -265,6 +279,7 @@ def _lease(
         over,
         strayed=strayed,
         priority=_priority(lease.low),
+        can_park=lease.offer is not None,
     )
     if lease.idle_since is None:
         return found
@@ -273,9 +288,28 @@ def _lease(
     return replace(found, idle_seconds=snapshot.now - lease.idle_since, blocks=blocks)
 
 
+def _parked(card: Card, snapshot: Snapshot) -> Iterator[LeaseStatus]:
+    ids = {lease.id for lease in snapshot.leases if lease.parked}
+    for lease in snapshot.leases:
+        if lease.parked and lease.holder and card.uuid in lease.parts and lease.parent not in ids:
+            yield LeaseStatus(
+                lease.holder.pid,
+                lease.holder.user,
+                lease.holder.label,
+                memory=0,
+                used=0,
+                age=max(0.0, snapshot.now - lease.since),
+                priority=_priority(lease.low),
+                parked_seconds=max(0.0, snapshot.now - lease.parked.since),
+                parked_memory=lease.parked.budget,
+            )
+
+
 def _waiter(waiter: Waiter) -> WaiterStatus:
     holder, age = waiter.holder, max(0.0, time.time() - waiter.arrival / 1e9)
-    request = describe(waiter.want.size, waiter.want.count)
+    request = (
+        describe(waiter.want.size, waiter.want.count) + " to come back" * waiter.want.returning
+    )
     return WaiterStatus(
         holder.pid,
         holder.user,

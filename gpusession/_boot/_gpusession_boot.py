@@ -46,6 +46,7 @@ def stand_down() -> None:
 
 
 if os.environ.get("GPUSESSION_JOB"):
+    __import__("_gpusession_tracing").allow_here_and_in_forks()
     _listen = '"measure": true' in os.environ["GPUSESSION_CAP"]
     _reports = __import__("_gpusession_reports")
     _reports.at_exit(_reports.LastWords(listen=_listen).report, in_forks=_listen)

@@ -121,7 +121,7 @@ class Caps:
     def high_water(self) -> list[Mark]:
         if not driver.started():
             return []
-        for adapter in self.running():
+        for adapter in () if driver.parked else self.running():
             adapter.update_marks()
         split, found = self.plan.split if self.plan and self.plan.measure else {}, []
         for ordinal, uuid in enumerate(driver.visible()):
@@ -143,7 +143,7 @@ class Caps:
     def inspect(self) -> None:
         """Warn about whatever has gone wrong since the frameworks were capped."""
         plan = self.plan
-        if plan is None or not driver.started():
+        if plan is None or not driver.started() or driver.parked:
             return
         ordinals = self._check_pin(plan)
         for adapter in self.adapters.values():

@@ -17,16 +17,20 @@ LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 
 _library: ctypes.CDLL | None = None
+#: While this process is parked, the GPUs that CUDA sees. A call to the driver could then crash it.
+parked: list[str] | None = None
 
 
 def started() -> bool:
-    return _device_count() is not None
+    return bool(parked) or _device_count() is not None
 
 
 def visible() -> list[str]:
     """The GPUs that CUDA sees, as bare hexadecimal UUIDs. Empty until it has started."""
     import ctypes
 
+    if parked:
+        return parked
     cuda, found = _loaded(), []
     for ordinal in range(_device_count() or 0):
         assert cuda is not None
@@ -98,7 +102,7 @@ def _loaded() -> ctypes.CDLL | None:
     global _library
     if _library is None:
         _library = _find_loaded()
-    return _library
+    return None if parked else _library
 
 
 def _find_loaded() -> ctypes.CDLL | None:

@@ -21,6 +21,8 @@ class Caller:
         self.asked_at = time.time()
         #: The place in line, in nanoseconds, of a request that this one takes over from.
         self.turn = 0
+        #: The seconds for which the room must have been free before it is taken.
+        self.quiet = 0.0
 
     def is_stopped(self) -> bool:
         """Whether a grant would lie unused for now, so that others should be served first."""

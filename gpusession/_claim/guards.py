@@ -7,7 +7,7 @@ from .._caps.caps import Caps
 from .._core import models, visibility
 from .._core.model import Card
 from .._gpu.machine import Machine
-from ..errors import ReselectionError
+from ..errors import IncompatibleError, ReselectionError
 from . import forks
 
 Devices = Sequence[int | str] | None
@@ -44,6 +44,14 @@ def same_model(wanted: Sequence[str], held: Sequence[Card]) -> None:
                 f"given model={list(wanted)}.",
                 fix="Ask for the model in the first claim, before anything touches CUDA.",
             )
+
+
+def not_parked() -> None:
+    if driver.parked is not None:
+        raise IncompatibleError(
+            "This session is parked, so it cannot be changed or released.",
+            fix="Run this in a cell without %%parked, or restart the kernel.",
+        )
 
 
 def not_forked_after_cuda() -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+from .._caps import driver
 from .._caps.caps import Caps
 from .._core import accounting
 from .._core.model import Card, Holder, Lease, Part, Reading, Snapshot, Waiter, Want
@@ -98,6 +99,10 @@ class HeldLease:
         self.offer = min(verdict.rooms[uuid].offer for uuid in parts)
         self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
 
+    def held(self, uuids: Collection[str]) -> dict[str, int]:
+        """What this process has on these GPUs already."""
+        return self.estimate.held(uuids)
+
     def at_least(self, size: Size) -> Size:
         """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
         parts = (self._last_grant or self.record).parts
@@ -170,6 +175,8 @@ class HeldLease:
         if not self.entry.intact():
             self.machine.ledger.save(self.entry)
             self.machine.ledger.wake_lookouts()
+        if self.record.parked or driver.parked is not None:
+            return
         self._record_use()
         self._caps.inspect()
         if not self.record.released:

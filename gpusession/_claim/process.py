@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import _schedulers
+from .._caps import driver
 from .._caps.import_hook import real_module
 from .._gpu.machine import Machine
 from .._os import descriptors, threads
@@ -123,6 +124,13 @@ class Process:
         except BaseException:
             self._leave(state)
             raise
+
+    def keep_off_the_driver(self, gpus: list[str] | None) -> None:
+        """From its return until a call with None, no thread of ours calls CUDA."""
+        driver.parked = gpus
+        self._upkeep.stop()  # This waits for a round that is under way.
+        self._sampler.stop()
+        self.enter(self.state)
 
     def release_if_task_ended(self) -> None:
         """A worker that outlives its task must not keep that task's lease."""
@@ -237,7 +245,7 @@ class Process:
     def _settle(self, timeout: float) -> None:
         """What a thread could not do itself, since it had no wish to wait or was not there."""
         self.release_if_task_ended()
-        if grant := self.state.grant:
+        if (grant := self.state.grant) and driver.parked is None:
             self.release() if grant.nesting.is_over else grant.give_back()
 
     def _sample(self) -> None:

@@ -28,10 +28,11 @@ class SessionLog:
     def keep_up(self, grant: Grant, lease: HeldLease) -> None:
         """Called once a second while the session is live."""
         record, now = self._record_of(grant, lease), time.monotonic()
-        if self._saved is None:
-            record.save(**process_fields(lease.holder.pid))
+        state = "parked" if lease.record.parked else "running"
+        if self._saved is None or state != record.fields["state"]:
+            record.save(state=state, **process_fields(lease.holder.pid))
         elif self._saved != lease.summary() and now - self._saved_at > 10:
-            record.save(**lease.summary())
+            record.save(state=state, **lease.summary())
         else:
             record.touch()
             return

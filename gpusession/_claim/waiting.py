@@ -10,6 +10,7 @@ from .._caps.import_hook import real_module
 from .._core import queue, reasons
 from .._core.accounting import SETTLE
 from .._core.model import Snapshot, Waiter, Want
+from .._core.placement import Fit
 from .._core.queue import Verdict
 from .._core.request import describe
 from .._ledger.entry import Entry
@@ -65,8 +66,9 @@ class Wait:
         self._me = Waiter(fresh_id(), lease.holder, want, arrival=caller.turn, turn=caller.turn)
         self._woken: dict[str, float] = {}
         self._pause = _SOON
+        self._free_since: float | None = None
         # Frameworks are asked now, since under the ledger's lock they would hold everyone up.
-        self._held = lease.estimate.held(want.gpus)
+        self._held = lease.held(want.gpus)
 
     @property
     def _entry(self) -> Entry[Waiter] | None:
@@ -75,7 +77,8 @@ class Wait:
     @property
     def _asked(self) -> str:
         want = self._me.want
-        return describe(want.size, want.count) + " (simulated)" * self._machine.simulated
+        asked = describe(want.size, want.count) + " to come back" * want.returning
+        return asked + " (simulated)" * self._machine.simulated
 
     def until_granted(self) -> None:
         """Return once the lease has been given its GPUs, or its new size."""
@@ -145,7 +148,15 @@ class Wait:
         others = (w for w in snapshot.waiters if w.id != me.id)
         snapshot = snapshot._replace(waiters=(*others, self._me))
         verdicts = queue.decide(snapshot, self._machine.gpus.distance)
-        return _View(snapshot, contents.files, verdicts, verdicts[me.id])
+        return _View(snapshot, contents.files, verdicts, self._once_quiet(verdicts[me.id]))
+
+    def _once_quiet(self, verdict: Verdict) -> Verdict:
+        """Meanwhile the others see that it could go, and so leave it the room."""
+        now = time.monotonic()
+        self._free_since = (self._free_since or now) if verdict.grant else None
+        if self._free_since and now - self._free_since < self._caller.quiet:
+            return Verdict(verdict.rooms, dict.fromkeys(verdict.fits, Fit(cause="yielding")))
+        return verdict
 
     def _join_line(self, folder: Folder, files: dict[str, str]) -> None:
         if self._entry and self._entry.value.want != self._me.want:
@@ -248,6 +259,11 @@ class Wait:
         place = [w.id for w in queue.expected_order(rivals)].index(self._me.id) + 1
         details = list(map(str, reasons.explain(verdict.rooms, verdict.fits, self._me.want)))
         brief = reasons.held_by(verdict.rooms.values())
+        if parks := [lease for lease in snapshot.leases if lease.id in verdict.parks]:
+            brief = (
+                f"{', '.join(reasons.who(lease.holder) for lease in parks)} will be parked for it"
+            )
+            details.append(f"{brief}.")
         if _held_by_own_pool(verdict):
             details.append(_OWN_POOL)
             brief += f". {_OWN_POOL}"

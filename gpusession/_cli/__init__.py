@@ -17,6 +17,8 @@ _COMMANDS = {
     "logs": "print what a submitted job has written",
     "wait": "wait until jobs have ended",
     "cancel": "end jobs, or take them out of the queue",
+    "park": "move a job's GPU memory to the host's, and stop it until `resume`",
+    "resume": "bring a parked job back, ahead of all waiters",
     "history": "list your jobs and sessions, and how each one ended",
     "status": "show the GPUs, their leases and the queue",
     "doctor": "examine the machine and an environment",

@@ -19,6 +19,7 @@ from .._jobs.child import ending
 _KEYS = (
     *("id", "label", "command", "folder", "state", "exit", "signal", "cause", "gpus", "memory"),
     *("peak", "attempts", "submitted", "started", "ended", "log", "kind", "note", "simulated"),
+    "parks",
 )
 _TIMES = ("submitted", "started", "ended")
 
@@ -69,6 +70,8 @@ def what_happened(job: Job) -> str:
         parts = ["Its end was not seen: it or its supervisor was killed, or the machine went down."]
     if job.state == "failed" and not parts and (code := -(job.signal or 0) or job.exit):
         parts = [f"It {ending(code)}."]
+    if job.parks and job.state != "parked":
+        parts.append(f"It was parked {'once' if job.parks == 1 else f'{job.parks} times'}.")
     if job.cause:
         parts.append(f"Likely cause: {job.cause}.")
     return inert(" ".join(parts), None)

@@ -14,7 +14,11 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="part of a GPU's name, or several, such as H100,A100")
     add("--timeout", metavar="TIME", help="how long to wait, such as 90s or 2h; default: for ever")
     add("--max-time", metavar="TIME", help="end the command once it has run for this long")
-    add("--priority", choices=["normal", "low"], help="low lets every normal request go first")
+    add(
+        "--priority",
+        choices=["normal", "low"],
+        help="low waits behind normal requests, and is parked for them",
+    )
     add("--label", help="what others see; default: the command")
     flag: dict[str, Any] = {"action": "store_const", "const": True}
     add("--mps", **flag, help="run under NVIDIA MPS, with a hard limit")

@@ -33,7 +33,8 @@ class Tenant(NamedTuple):
     #: The larger of its budget and its use.
     amount: int
     used: int | None = None
-    #: Whether it looks set to stay: an idle lease, or what a session left behind long ago.
+    #: Whether it looks set to stay: an idle lease that cannot be parked, or what a session
+    #: left behind long ago.
     lasting: bool = False
     #: Whether it is a waiter's grant that has not been taken up yet.
     promised: bool = False
@@ -156,12 +157,13 @@ class _Books:
             amount += child.amount
             used = None if used is None or child.used is None else used + child.used
         lasting = lease.released and abs(self.now - lease.since) > LEAVING
-        lasting |= lease.idle_since is not None
+        lasting |= lease.idle_since is not None and lease.offer is None
         return Tenant(lease, max(part.budget, amount), used, lasting)
 
     def card_room(self, gone: Sequence[Lease]) -> Room:
         reading = self.reading
         tenants = tuple(map(self.tenant, self.children.get(None, ())))
+        tenants = tuple(t for t in tenants if t.amount or not t.lease.parked)
         unseen = [t for t in tenants if t.used is None]
         exact = reading.itemised and not unseen
         # `rest` mixes outsiders with the leases that we cannot see into. Counting all of it on top

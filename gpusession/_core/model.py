@@ -82,6 +82,21 @@ class Part(NamedTuple):
     measured: float = 0.0
 
 
+class Offer(NamedTuple):
+    """A lease's word that it can be parked."""
+
+    #: "later" for a notebook that is still in use, "now", or "leaving" once it has begun to park.
+    when: str
+    #: While it is leaving, the bytes that it moves to the host's memory.
+    moving: int = 0
+
+
+class Parked(NamedTuple):
+    since: float
+    #: The budget that it had, and will have again.
+    budget: int
+
+
 class Lease(NamedTuple):
     id: str
     #: None if the entry cannot be read. It then claims its cards whole.
@@ -103,6 +118,13 @@ class Lease(NamedTuple):
     #: If it is idle, when it last did work on the GPU.
     idle_since: float | None = None
     low: bool = False
+    offer: Offer | None = None
+    #: Others read a parked lease as a released one that holds nothing.
+    parked: Parked | None = None
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.offer is not None and self.offer.when == "leaving"
 
 
 class Want(NamedTuple):
@@ -126,6 +148,8 @@ class Want(NamedTuple):
     low: bool = False
     #: If some models are preferred, a number for each of `gpus`. The lowest is best.
     preferences: tuple[int, ...] = ()
+    #: Whether it is a parked lease that wants its room back.
+    returning: bool = False
 
 
 class Waiter(NamedTuple):

@@ -12,6 +12,7 @@ from itertools import islice, product
 from typing import NamedTuple
 
 from .accounting import Room, Tenant, rooms, unattributed
+from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
 from .placement import Distance, Fit, choose, fit, shrinks
 
@@ -30,6 +31,8 @@ class Verdict(NamedTuple):
     grant: Mapping[str, int] = {}
     #: Whether it would not fit even with every busy lease gone.
     hopeless: bool = False
+    #: The ids of the leases that are to be parked for it.
+    parks: tuple[str, ...] = ()
 
 
 def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
@@ -130,6 +133,8 @@ class _Round:
         self.just_granted = just_granted
         #: Leases that will not end until some waiter is served.
         self.owners = frozenset(w.want.owner for w in line if w.want.owner)
+        tenants = (t for view in views.values() for room in view.values() for t in room.tenants)
+        self.has_offers = any(tenant.lease.offer for tenant in tenants)
         self.held: set[str] = set()
         #: The part of `held` that also stops requests with an owner.
         self.held_firmly: set[str] = set()
@@ -150,7 +155,7 @@ class _Round:
                 self._admit(waiter, verdict.grant)
                 refused.clear()
                 self._emptied.clear()
-            else:
+            elif not verdict.parks:  # The next such request needs other leases to give way.
                 refused[case] = verdict
         return verdicts
 
@@ -171,6 +176,12 @@ class _Round:
                 return Verdict(rooms, shown | dict.fromkeys(open_to_it, Fit(cause="yielding")))
             chosen = choose(rooms, open_to_it, want, self.distance)
             return Verdict(rooms, shown, {uuid: fits[uuid].budget for uuid in chosen})
+        if self.has_offers and not want.parent:
+            plan = to_park({uuid: rooms[uuid] for uuid in rooms if uuid not in held}, want)
+            if plan:
+                self.held.update(plan)
+                self.held_firmly.update(plan)
+                return Verdict(rooms, shown, parks=tuple(id for ids in plan.values() for id in ids))
         return Verdict(rooms, shown, hopeless=not self._hold_back(want, rooms, fits))
 
     def _hold_back(self, want: Want, rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> bool:

@@ -61,6 +61,8 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
 def _state(tenant: Tenant) -> str:
     if tenant.promised:
         return " (earlier in line)"
+    if tenant.lease.is_leaving:
+        return " (being parked)"
     if tenant.lease.idle_since is not None:
         return " (idle)"
     return " left after release" if tenant.lease.released else ""

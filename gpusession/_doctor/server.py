@@ -14,6 +14,7 @@ from .._core.sizes import LEAST_BUDGET, WHOLE, show
 from .._gpu.machine import Machine
 from .._gpu.nvml import Unavailable
 from .._ledger import location
+from .._parking import obstacles
 from ..errors import GpuSessionError
 from .report import Report
 
@@ -121,6 +122,10 @@ def _cards(report: Report, machine: Machine, visible: Sequence[Card]) -> bool:
         )
         if card not in visible:
             continue
+        why_not = obstacles.of_machine(machine, card)
+        report.facts.append(
+            f"{title} " + (f"cannot park: {why_not}" if why_not else "can park jobs")
+        )
         if mode == "prohibited":
             fix = f"An administrator can allow it: nvidia-smi -i {card.index} -c DEFAULT"
             report.add("exclusive_mode", f"{title} is PROHIBITED.", fix, error=not usable)

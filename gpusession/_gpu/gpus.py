@@ -27,6 +27,10 @@ class Gpus:
         """The PIDs that have run something on the card since a Unix time. None if unknown."""
         return None
 
+    def is_persistent(self, card: Card) -> bool:
+        """Whether the driver keeps the card ready while no process uses it."""
+        return True
+
     def distance(self, a: str, b: str) -> int:
         return 2
 

@@ -114,6 +114,9 @@ class Nvml(Gpus):
             return set() if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
         return {sample.pid for sample in samples}
 
+    def is_persistent(self, card: Card) -> bool:
+        return bool(_optional(pynvml.nvmlDeviceGetPersistenceMode, self._handles[card.uuid]))
+
     def distance(self, a: str, b: str) -> int:
         pair = min(a, b), max(a, b)
         if pair not in self._distances:

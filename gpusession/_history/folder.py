@@ -117,8 +117,9 @@ class Token:
 
     def close(self) -> None:
         self.descriptor.close()
-        with suppress(OSError):
-            os.unlink(self.path)
+        for path in (self.path, f"{self.path}.order"):
+            with suppress(OSError):
+                os.unlink(path)
 
 
 def take_reports(token_path: str) -> bytes:

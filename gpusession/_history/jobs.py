@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .folder import StateFolder, StoreError
@@ -42,6 +42,8 @@ class Job(NamedTuple):
     pid: int | None
     pid_started: float | None
     cancel_asked: int
+    parks: int
+    parking: dict[str, Any] | None
 
 
 def where(db: Database, condition: str, *values: object) -> list[Job]:
@@ -102,7 +104,7 @@ def prune(db: Database, folder: StateFolder) -> None:
     db.execute(f"DELETE FROM runs WHERE id IN ({old_runs})", [horizon])
     if len(tokens := folder.tokens()) > 100:
         needed = {job.token for job in where(db, LIVE)}
-        for token in set(tokens) - needed:
+        for token in (name for name in tokens if name.removesuffix(".order") not in needed):
             with suppress(OSError):
                 if time.time() - folder.last_seen(token) > 60 and not folder.is_alive(token):
                     os.unlink(os.path.join(folder / "live", token))

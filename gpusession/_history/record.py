@@ -39,8 +39,9 @@ class Record:
         return self.token
 
     def save(self, **fields: Any) -> bool:
-        """Record that it is running. True if its owner has asked to cancel it."""
-        self.fields |= {"state": "running", **fields}
+        """Record that it has not ended. True if its owner has asked to cancel it."""
+        self.fields.setdefault("state", "running")
+        self.fields |= fields
         with tolerated():
             if self.take_token():
                 return self._commit(self.write)

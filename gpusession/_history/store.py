@@ -28,7 +28,8 @@ CREATE TABLE jobs (
     exit INTEGER, signal INTEGER, cause TEXT, note TEXT,
     token TEXT, pid INTEGER, pid_started REAL,
     cancel_asked INTEGER NOT NULL DEFAULT 0,
-    waited_for INTEGER NOT NULL DEFAULT 0
+    waited_for INTEGER NOT NULL DEFAULT 0,
+    parks INTEGER NOT NULL DEFAULT 0, parking TEXT
 );
 CREATE INDEX jobs_by_end ON jobs (ended);
 CREATE INDEX jobs_by_state ON jobs (state, batch);
@@ -52,7 +53,7 @@ CREATE INDEX runs_by_end ON runs (ended)
 """
 #: These hold JSON, in which a path or an argument that is not valid UTF-8 can be written too.
 _JSON = {
-    *("label", "command", "words", "folder", "options", "gpus", "note"),
+    *("label", "command", "words", "folder", "options", "gpus", "note", "parking"),
     *("ledger", "after", "environment"),
 }
 

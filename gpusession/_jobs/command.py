@@ -60,7 +60,7 @@ def run(spec: Spec) -> int:
                 record.finish(**fields)
                 break
         try:
-            record.save(note=watch.make_way(), **process_fields(os.getpid()))
+            record.save(state="running", note=watch.make_way(), **process_fields(os.getpid()))
             watch = Watch(spec.after_out_of_memory(fields["memory"]), Caller())
         except BaseException:
             record.finish(**fields)

@@ -108,8 +108,6 @@ def wait(store: Store, ids: Sequence[int]) -> list[Job]:
 
 def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
     """With None, all that were submitted. Gives those that had ended already."""
-    from .family import Family, end_all
-
     jobs.notice_lost(store)
 
     def mark(db: Database) -> list[Job]:
@@ -129,17 +127,27 @@ def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
         running = store.read(
             lambda db: jobs.by_ids(db, ids) if ids else jobs.where(db, f"{jobs.LIVE} AND batch")
         )
-        end_all([Family(job.pid, job.pid_started, job.token) for job in running if not job.ended])
+        _end([job for job in running if not job.ended])
         raise
     for queue in {_queue_of(store, batch) for batch in {job.batch for job in found}}:
         queue and queue.wake_runner(store.folder)
     live = [job for job in found if not job.ended and job.state != "queued"]
-    end_all([Family(job.pid, job.pid_started, job.token) for job in live])
+    _end(live)
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline and any(store.folder.is_alive(job.token) for job in live):
         time.sleep(0.02)  # Until their supervisors have recorded it.
     jobs.notice_lost(store)
     return [job for job in found if job.ended]
+
+
+def _end(live: Sequence[Job]) -> None:
+    from .family import Family, end_all
+
+    families = {job.id: Family(job.pid, job.pid_started, job.token) for job in live}
+    for job in live:
+        if job.state == "parked":  # Its handlers might call CUDA.
+            families[job.id].kill()
+    end_all(list(families.values()))
 
 
 def _need_a_later_release(store: Store, ids: set[int]) -> bool:

@@ -15,12 +15,15 @@ from .._caps import console
 from .._claim.notice import Notice
 from .._claim.process import PROCESS
 from .._core.durations import show_duration
+from .._core.model import Lease
 from .._core.request import Request
 from .._core.sizes import show
 from .._core.text import inert
+from .._gpu.machine import Machine
 from .._os.threads import Background
 from ..errors import AcquireTimeoutError, GpuSessionError, TaskTimeoutError
 from .family import GRACE, Family
+from .giving_way import GivingWay
 from .messages import Answer, Ended, Ready, Refused, Returned, Waiting
 from .task import SETTLING_THREAD, Task
 from .task_log import TaskLog
@@ -53,6 +56,7 @@ class Dispatcher:
         self._settling: list[threading.Thread] = []
         self._owner: str | None = None
         self._log = TaskLog()
+        self._machine: Machine | None = None
         self._notice = Notice()
         self._progress: Any = None
 
@@ -100,7 +104,8 @@ class Dispatcher:
     def _listen(self) -> None:
         assert self._wakeup is not None
         tasks = {t.worker.channel.fileno(): t for t in self._waiting + self._running if t.worker}
-        left = [task.stop_at - time.monotonic() for task in self._running]
+        left = [max(0.01, task.seconds_left) for task in self._running]
+        left += [task.parking.pause for task in self._running if task.parking]
         for fd in connection.wait([self._wakeup[0], *tasks], max(0, min([1.0, *left]))):
             assert isinstance(fd, int)
             if fd not in tasks:
@@ -108,11 +113,15 @@ class Dispatcher:
             elif worker := tasks[fd].worker:
                 self._hear(tasks[fd], worker)
         for task in list(self._running):
-            if time.monotonic() > (task.exit_by or math.inf) or (self.aborted and task.exit_by):
+            if task.parking and not task.exit_by:
+                task.parking.tick()
+            if task.parking and task.parking.is_parked and task.exit_by:  # It had just answered.
+                task.exit_by = time.monotonic()
+            if time.monotonic() >= (task.exit_by or math.inf) or (self.aborted and task.exit_by):
                 self._finish(task)
             elif self.aborted:
                 self._finish(task, GpuSessionError(_INTERRUPTED), "cancelled")
-            elif time.monotonic() >= task.stop_at and task.worker:
+            elif task.seconds_left <= 0 and task.worker:
                 task.stop_at, task.exit_by = math.inf, time.monotonic() + GRACE
                 token = self._log.token(task)
                 task.stopping = Family(task.worker.child.pid, token=token.name if token else None)
@@ -203,8 +212,21 @@ class Dispatcher:
             task.attempts, task.stop_at = task.attempts + 1, time.monotonic() + self._max_time
             if self._log.started(task, ready, worker.child.pid):
                 self._finish(task, GpuSessionError("The task was cancelled."))
+            elif ready.lease and (machine := self._find_machine(ready.lease)):
+                record, pid, name = self._log.record(task), worker.child.pid, inert(task.name)
+                task.parking = GivingWay(
+                    machine, ready.lease, None, self._request, record, pid, name
+                )
         else:
             worker.end()
+
+    def _find_machine(self, lease: Lease) -> Machine | None:
+        """None if the task's environment has put it on other GPUs than ours, as by simulation."""
+        with suppress(Exception):
+            if self._machine is None or not lease.parts.keys() <= set(self._machine.uuids):
+                self._machine = Machine()
+            return self._machine if lease.parts.keys() <= set(self._machine.uuids) else None
+        return None
 
     def _fail_like(self, task: Task, error: Exception, *, refused: bool) -> None:
         """A refusal would be the same for every such task. A death costs only one."""
@@ -228,7 +250,11 @@ class Dispatcher:
     def _finish(self, task: Task, error: Exception | None = None, state: str | None = None) -> None:
         self._running.remove(task)
         assert task.worker is not None
+        parking, task.parking = task.parking, None
+        note = parking.close()[1] if parking else None
         raised = task.worker.raised
+        if note and not (error or raised or task.worker.has_returned):
+            error = GpuSessionError(f"The task did not finish. {note}")
         if raised and raised.deserves_more and not (error or task.stopping or self.aborted):
             self._queue_again(task, task.worker)
             return
@@ -241,7 +267,7 @@ class Dispatcher:
                     "timeout",
                     TaskTimeoutError(f"The task was ended at its limit of {limit}."),
                 )
-            self._log.ended(task, state)
+            self._log.ended(task, state, note)
         finally:
             self._settle(task, (lambda: _raise(error)) if error else task.worker.outcome)
 

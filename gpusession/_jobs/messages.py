@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from types import MappingProxyType
 from typing import Any
 
+from .._core.model import Lease
 from .._core.request import Request
 from .._os.descriptors import Descriptor
 
@@ -40,6 +41,7 @@ class Ready(Message):
 
     #: What the history keeps of that lease.
     summary: Mapping[str, Any]
+    lease: Lease | None = None
 
 
 @dataclass

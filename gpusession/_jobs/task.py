@@ -15,6 +15,7 @@ from typing_extensions import override
 from .._core.request import Identity
 from ..errors import GpuSessionError
 from .family import Family
+from .giving_way import GivingWay
 from .packing import Piece
 from .worker import Surroundings, Worker
 
@@ -62,12 +63,20 @@ class Task:
     too_little: int = 0
     #: When its `max_time` is up; and after that, the processes that have been asked to end.
     stop_at: float = math.inf
+    parking: GivingWay | None = None
     stopping: Family | None = None
     #: Whether its worker has been told to claim, and whether that stands in line.
     begun: bool = False
     in_line: bool = False
     #: Once it has answered, when its process must be gone.
     exit_by: float | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        """Of its `max_time`, which does not count the time for which it is parked."""
+        return (
+            self.stop_at + (self.parking.parked_seconds if self.parking else 0) - time.monotonic()
+        )
 
     def settle(self, outcome: Callable[[], Any]) -> None:
         """Give the future what *outcome* returns or raises. Both can run the user's code."""

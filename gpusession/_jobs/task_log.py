@@ -25,6 +25,9 @@ class TaskLog:
         new = Record(kind="task", submitted=task.submitted, **fields)
         return self._records.setdefault(task, new).take_token()
 
+    def record(self, task: Task) -> Record:
+        return self._records[task]
+
     def started(self, task: Task, ready: Ready, pid: int) -> bool:
         """True if its owner has asked to cancel it meanwhile."""
         fields = {"started": time.time(), "attempts": task.attempts, "note": None}
@@ -33,13 +36,13 @@ class TaskLog:
     def queued_again(self, task: Task, note: str) -> None:
         self._records[task].save(note=note, pid=None, **task.summary)
 
-    def ended(self, task: Task, state: str | None) -> None:
+    def ended(self, task: Task, state: str | None, note: str | None = None) -> None:
         """*state* is None if the worker's own answer decides it."""
         record, worker = self._records.pop(task, None), task.worker
         if record is None:
             return
         # Without an answer, the peak is the one that has been sampled here.
-        fields = {**task.summary}
+        fields = {"note": None, **task.summary}
         if worker is None:  # It was waiting for another attempt.
             state, fields["cause"] = "failed", "own_out_of_memory"
         elif worker.has_returned:
@@ -51,6 +54,7 @@ class TaskLog:
             fields["note"] = f"It raised {worker.raised.kind[:80]}."
         else:
             fields |= exit_fields(worker.child.wait(0) or 0)
+        fields |= {"note": note} if note else {}
         record.finish(state or "failed", **fields)
 
     def keep_up(self, unstarted: int) -> None:

@@ -22,6 +22,7 @@ from . import command_checks
 from .aftermath import Aftermath, size_of, was_written_lately, written_to
 from .child import Child, ending
 from .family import GRACE, Family, end_all
+from .giving_way import GivingWay
 from .spec import CANNOT_RUN, FAILURE, NOT_FOUND, TIMED_OUT, Spec
 from .summary import last_line
 
@@ -82,7 +83,15 @@ class Watch:
             lease.hand_to(child.pid)
         if record.save(started=began_at, **lease.summary(), **process_fields(child.pid)):
             self.verdict = "cancelled", "It was cancelled as it started."
-        code = self._wait(child, record, began)
+        request = self._spec.request
+        parking = GivingWay(
+            lease.machine, lease.record, lease.entry, request, record, child.pid, "the command"
+        )
+        try:
+            code = self._wait(child, record, parking, began)
+        finally:
+            sent, parking_note = parking.close()
+        code = -sent if sent else code
         reports = take_reports(token.path) if token else b""
         printed = written_to(output, written) if code else b""
         aftermath = Aftermath(reports, printed, output_is_recent=was_written_lately(output))
@@ -93,7 +102,7 @@ class Watch:
         outcome: Outcome = "other" if failed or self.verdict or aftermath.has_raised else "done"
         outcome = "out_of_memory" if ran_out else outcome
         record.lesson = lesson_of(self._grant, outcome, aftermath.largest_part())
-        if self._spec.request.auto:
+        if request.auto:
             record.teach_now()
         self.deserves_more = ran_out and failed and self._grant.could_have_more
         if self.deserves_more:  # What it has left running must not meet its next attempt.
@@ -105,13 +114,13 @@ class Watch:
             last_line(how, time.monotonic() - began, self._session, self._grant, failed=failed)
         )
         fields = {"state": "failed" if failed else "done", "ended": time.time(), **lease.summary()}
-        fields |= {**exit_fields(code), "note": None, "cause": None}
+        fields |= {**exit_fields(code), "note": parking_note, "cause": None}
         if self.verdict:
             fields["state"], fields["note"] = self.verdict
             # It did not finish, however politely it left.
             code = TIMED_OUT if fields["state"] == "timeout" else code or FAILURE
             fields |= {"exit": code} if code > 0 else {}
-        elif failed:
+        elif failed and not parking_note:
             fields["cause"] = "own_out_of_memory" if ran_out else aftermath.cause()
         return code, fields
 
@@ -124,21 +133,23 @@ class Watch:
         self._session.release()
         return note
 
-    def _wait(self, child: Child, record: Record, began: float) -> int:
+    def _wait(self, child: Child, record: Record, parking: GivingWay, began: float) -> int:
         lease, spec, saved = self.lease, self._spec, began
         while not self.verdict:
             # A short job must not slip between two samples, and a long one must not pay for many.
-            elapsed = time.monotonic() - began
-            pause = min(0.02 + elapsed / 50, 1, max(0, spec.max_time - elapsed))
+            elapsed = time.monotonic() - began - parking.parked_seconds
+            pause = min(0.02 + elapsed / 50, parking.pause, max(0.01, spec.max_time - elapsed))
             if (code := child.wait(pause)) is not None:
                 return code
+            parking.tick()
             with suppress(GpuSessionError):
-                lease.meter.read(lease.record)
-                if elapsed < 10:  # After that, the upkeep's look is enough.
+                if elapsed < 50 and not parking.is_parked:  # After that, the upkeep's is enough.
+                    lease.meter.read(lease.record)
+                if elapsed < 10 and not parking.is_parked:
                     lease.watchdog.look(lease.record)
             if spec.strict and (breach := lease.meter.overrun or lease.watchdog.strayed):
                 self.verdict = "failed", f"{breach} Ending it, as --strict asks."
-            elif time.monotonic() - began >= spec.max_time:
+            elif time.monotonic() - began - parking.parked_seconds >= spec.max_time:
                 self.verdict = (
                     "timeout",
                     f"It has run for {spec.options['max_time']}. Ending it, as --max-time asks.",
@@ -148,8 +159,9 @@ class Watch:
                 record.touch()
                 if time.time() > record.cancelled_at() + GRACE + 1:  # `cancel` was interrupted.
                     Family(child.pid, token=record.fields.get("token")).kill()
-                if record.fields.get("peak") != lease.summary()["peak"]:
+                if record.fields.get("peak") != lease.summary()["peak"] and not parking.is_parked:
                     record.save(**lease.summary())
         console.say(self.verdict[1])
+        parking.close()
         end_all([Family(child.pid, token=record.fields.get("token"))])
         return child.wait(None) or 0

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .._boot import _gpusession_tracing as tracing
 from .._claim.caller import Caller
 from .._claim.grant import Grant
 from .._claim.notice import Notice
@@ -65,6 +66,7 @@ def main(*fds: str) -> None:
     _die_with_launcher(lifeline)
     faulthandler.enable()  # A crash then says where.
     PROCESS.is_worker = True
+    tracing.allow_here_and_in_forks()
     # It stays open to the end, since its closing is how the launcher knows that we are gone.
     channel, parcel = Channel(channel_fd), Parcel(parcel_fd)
     start = channel.hear()
@@ -75,7 +77,7 @@ def main(*fds: str) -> None:
     try:
         session = start.request and open_session(start.request, launcher)
         lease = PROCESS.state.lease
-        channel.tell(Ready(lease.summary() if lease else {}))
+        channel.tell(Ready(lease.summary(), lease.record) if lease else Ready({}))
         while not channel.poll(0.5):
             if start.request and session and launcher.is_stopped():  # Just after the grant.
                 session.release()

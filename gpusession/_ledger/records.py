@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
-from .._core.model import Holder, Lease, Part, Waiter, Want
+from .._core.model import Holder, Lease, Offer, Parked, Part, Waiter, Want
 from .._core.sizes import Size
 from .._core.text import inert
 
@@ -64,6 +64,9 @@ def encode(entry: Lease | Waiter) -> bytes:
             "watcher": entry.watcher,
             "low": entry.low,
         }
+        if entry.parked:  # In these terms every release sees its room as free.
+            empty = {u: p._replace(budget=0, held=0)._asdict() for u, p in entry.parts.items()}
+            record |= {"idle": True, "gpus": empty, "parked": entry.parked._asdict()}
     else:
         size = entry.want.size
         record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
@@ -87,6 +90,20 @@ def decode(name: Name, data: bytes) -> Lease | Waiter | None:
     return entry if name_of(entry).keys == name.keys else None
 
 
+def offer_file(lease_id: str) -> str:
+    """It is apart from the record, since a task's launcher writes it and the task the record."""
+    return f"{lease_id}.park"
+
+
+def encode_offer(offer: Offer) -> bytes:
+    return f"{offer.when} {offer.moving}".encode()
+
+
+def decode_offer(data: bytes) -> Offer | None:
+    match = re.fullmatch(rb"(later|now|leaving) ([0-9]{1,18})", data)
+    return Offer(match[1].decode(), int(match[2])) if match else None
+
+
 def _lease(id: str, record: Any) -> Lease:
     parts = {
         uuid: Part(
@@ -97,6 +114,7 @@ def _lease(id: str, record: Any) -> Lease:
         )
         for uuid, part in record["gpus"].items()
     }
+    parked = record.get("parked") or None
     return Lease(
         id,
         _holder(record),
@@ -109,6 +127,7 @@ def _lease(id: str, record: Any) -> Lease:
         released=_typed(record["idle"], bool),
         idle_after=None if record.get("idle_after") is None else _time(record["idle_after"]),
         watcher=None if record.get("watcher") is None else _count(record["watcher"]),
+        parked=parked and Parked(_time(parked["since"]), _count(parked["budget"])),
     )
 
 
@@ -123,6 +142,7 @@ def _waiter(id: str, record: Any) -> Waiter:
         owner=_text(record["owner"]),
         mps=_typed(record["mps"], bool),
         low="arrival" not in record,
+        returning=_typed(record.get("returning", False), bool),
         preferences=tuple(map(_count, record.get("preferences", ()))),
     )
     arrival = _count(record["low_arrival" if want.low else "arrival"])

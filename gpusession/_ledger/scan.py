@@ -21,7 +21,7 @@ HEARTBEAT = 1.8
 STALE = 3.0
 
 _MOST_FILES = 5 * MOST_ENTRIES
-_COMPANION = r"([0-9a-f]{16})\.(json|tmp|new)"
+_COMPANION = r"([0-9a-f]{16})\.(json|park|tmp|new)"
 
 # Most records are the same from one scan to the next. The key is the content, so nothing is stale.
 _decode = functools.lru_cache(maxsize=1024)(records.decode)
@@ -44,7 +44,7 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
     names = folder.names(_MOST_FILES + 1)
     if len(names) > _MOST_FILES:
         raise OSError(errno.EFBIG, f"it holds more than {_MOST_FILES} files")
-    contents, others = Contents(), []
+    contents, others, offers = Contents(), [], {}
     for file in names:
         name = _parse_name(file)
         if name:
@@ -53,8 +53,20 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
             others.append(file)
     for file in others:
         companion = re.fullmatch(_COMPANION, file) if file != "lock" else None
-        if companion and (companion[1] not in contents.files or companion[2] != "json"):
+        if companion and (companion[1] not in contents.files or companion[2] in ("tmp", "new")):
             contents.litter.append(file)
+        # An offer is touched each second, so that one whose launcher is gone or stopped lapses.
+        elif (
+            companion
+            and companion[2] == "park"
+            and not is_stale((folder.modified(file) or 0) / 1e9)
+        ):
+            offers[companion[1]] = records.decode_offer(folder.read(file, 64))
+    if offers:
+        contents.leases = [
+            lease if lease.released else lease._replace(offer=offers.get(lease.id))
+            for lease in contents.leases
+        ]
     return contents
 
 

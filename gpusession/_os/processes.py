@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 _EXITING = 0x4  # PF_EXITING
 _TICKS_A_SECOND = 100
+_MASKS = [b"ShdPnd:"], [b"SigIgn:"]
 
 
 class Stat(NamedTuple):
@@ -22,6 +23,14 @@ def stat(pid: int) -> Stat:
     name = head.partition(b"(")[2].decode(errors="replace")
     exiting, ticks = bool(int(fields[6]) & _EXITING), int(fields[11]) + int(fields[12])
     return Stat(name, int(fields[1]), fields[0] in b"Tt", exiting, ticks / _TICKS_A_SECOND)
+
+
+def pending_signals(pid: int) -> set[int]:
+    """Those that it has been sent and does not ignore."""
+    lines = (line.split() for line in read(pid, "status").splitlines())
+    masks = {words[0]: int(words[1], 16) for words in lines if words[:1] in _MASKS}
+    waiting = masks.get(b"ShdPnd:", 0) & ~masks.get(b"SigIgn:", 0)
+    return {number for number in range(1, 32) if waiting >> (number - 1) & 1}
 
 
 def read(pid: int, file: str) -> bytes:

@@ -5,29 +5,11 @@ import nbformat
 import pytest
 from jupyter_client import KernelManager
 
+from testbed.kernel import Kernel
 from testbed.lab import ROOT, eventually
 from testbed.standin import GiB
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Jupyter's own, about its paths and sockets.
-
-
-class Kernel:
-    def __init__(self, lab):
-        self.manager = KernelManager(transport="ipc", ip=str(lab.folder / "kernel"))
-        self.manager.start_kernel(env=lab.env)
-        self.client = self.manager.blocking_client()
-        self.client.start_channels()
-        self.client.wait_for_ready(60)
-
-    def run(self, code, on_output=lambda message: None):
-        outputs = []
-
-        def collect(message):
-            outputs.append((message["msg_type"], message["content"]))
-            on_output(message)
-
-        self.client.execute_interactive(code, output_hook=collect, timeout=60)
-        return dict(outputs)
 
 
 @pytest.fixture
@@ -39,8 +21,7 @@ def lab(build):
 def kernel(lab):
     kernel = Kernel(lab)
     yield kernel
-    kernel.client.stop_channels()
-    kernel.manager.shutdown_kernel(now=True)
+    kernel.close()
 
 
 def test_a_cell_can_be_run_again_and_a_restart_frees_the_lease(lab, kernel):
@@ -93,8 +74,7 @@ def test_an_idle_notebook_is_told_at_its_next_cell(lab):
         assert "has been idle" in eventually(lambda: kernel.run("pass").get("stream"))["text"]
         assert "stream" not in kernel.run("pass")
     finally:
-        kernel.client.stop_channels()
-        kernel.manager.shutdown_kernel(now=True)
+        kernel.close()
 
 
 def test_an_error_before_a_session_is_not_counted_against_it(lab, kernel):

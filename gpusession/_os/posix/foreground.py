@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..._boot import _gpusession_tracing as tracing
+
 assert sys.platform != "win32"
 
 _RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
@@ -90,6 +92,8 @@ def start_program(
     """As a shell would. Its descriptors stay open too, as for `<(...)`."""
     # Out of the way of a script's own `exec 6>log`.
     copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
+    if tracing.allow(0):  # This names nobody. It only shows whether the kernel has that rule.
+        options["preexec_fn"] = tracing.allow
     try:
         return subprocess.Popen(words, close_fds=False, **options)
     except OSError as error:

@@ -16,6 +16,7 @@ _SOURCES = Path(__file__).with_name("src")
 PRELOAD = "libstandin-runtime.so"
 PRELOAD_12 = "libstandin-runtime-12.so"  # In its place, for builds for CUDA 12.
 HOST_PIDS = "libstandin-host-pids.so"
+YAMA = "libstandin-yama.so"
 
 # TensorFlow ignores every GPU unless it can open these, though its allocator calls none of them.
 _OPENED_ONLY = (
@@ -36,9 +37,11 @@ def driver(missing=()):
 
     def make(folder):
         sources = ["cuda.c", "errors.c", "streams.c", "virtual.c", "visible.c", "state.c"]
+        sources.append("checkpoint.c")
         _link(folder / "libcuda.so.1", sources, "cu*")
         _link(folder / "libnvidia-ml.so.1", ["nvml.c", "state.c"], "nvml*", hide=missing)
         _link(folder / HOST_PIDS, ["host_pids.c"], "stat64")
+        _link(folder / YAMA, ["yama.c"], "prctl; ptrace")
 
     return _cached(["driver", *sorted(missing)], make)
 

@@ -50,6 +50,15 @@ def alloc(nbytes):
     return pointer.value
 
 
+def managed(nbytes):
+    """Allocate memory that the driver cannot park."""
+    _call("cuMemAllocManaged", ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(nbytes), 1)
+
+
+def synchronize():
+    _call("cuCtxSynchronize")
+
+
 def free(pointer):
     """Give back what `alloc` returned."""
     _call("cuMemFree_v2", ctypes.c_uint64(pointer))

@@ -65,6 +65,8 @@ class Machine:
         runtime: Also stand in for the CUDA runtime, so that the real TensorFlow and PyTorch can
             allocate. They cannot compute: no kernel runs, and device memory has no contents.
             A server that would listen on every address then listens on loopback only.
+        parking: The seconds that a checkpoint or a restore takes. With None the driver has neither.
+        yama: Whether a process can be traced only if it has allowed that, as with ptrace_scope=1.
         seed: Gives the cards other UUIDs.
     """
 
@@ -84,6 +86,8 @@ class Machine:
         missing=(),
         unsupported=(),
         runtime=False,
+        parking=None,
+        yama=False,
         seed=b"",
     ):
         self._seed = seed
@@ -106,6 +110,7 @@ class Machine:
         header.driver = driver.encode()
         header.cuda_version = cuda
         header.linger_ns = int(linger * 1e9)
+        header.checkpoint_us = _NONE if parking is None else int(parking * 1e6)
         header.unsupported = "".join(f"<{name}>" for name in unsupported).encode()
 
         self.uuids = [self._add(gpu) for gpu in self.gpus]
@@ -121,6 +126,10 @@ class Machine:
             self._prepend("LD_LIBRARY_PATH", libraries)
             self._prepend("LD_PRELOAD", libraries / build.PRELOAD)
         self._prepend("LD_LIBRARY_PATH", build.driver(missing))
+        if yama:
+            (folder / "yama").mkdir()
+            self.env["STANDIN_YAMA"] = str(folder / "yama")
+            self._prepend("LD_PRELOAD", build.driver() / build.YAMA)
         if (namespace := os.stat("/proc/self/ns/pid").st_ino) != _HOST_NAMESPACE:
             self.env["STANDIN_PID_NAMESPACE"] = str(namespace)
             self._prepend("LD_PRELOAD", build.driver() / build.HOST_PIDS)
@@ -129,6 +138,16 @@ class Machine:
     def refusals(self):
         """How many allocations and contexts were refused for memory or for exclusive mode."""
         return self._header.refusals
+
+    @property
+    def parks(self):
+        """How many times a process's memory has been moved to the host."""
+        return self._header.parks
+
+    @property
+    def traps(self):
+        """How many processes were destroyed by a restore without room, or a call while parked."""
+        return self._header.traps
 
     def slices(self, gpu):
         """The UUIDs of a card's MIG slices."""

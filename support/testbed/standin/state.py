@@ -29,13 +29,17 @@ class Device(ctypes.Structure):
 
 
 class Context(ctypes.Structure):
-    _fields_ = _numbers("stage device pid held wanted seen_ns worked_us")
+    _fields_ = (
+        *_numbers("stage device pid held wanted seen_ns worked_us"),
+        *_numbers("parking parked_bytes managed server command result"),
+    )
 
 
 class Header(ctypes.Structure):
     _fields_ = (
         *_numbers("gpu_count device_count context_bytes pids process_list process_memory"),
         *_numbers("init_error cuda_version linger_ns refusals context_count"),
+        *_numbers("checkpoint_us parks traps"),
         ("driver", ctypes.c_char * 80),
         ("unsupported", ctypes.c_char * 2048),
         ("devices", Device * MAX_DEVICES),

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "checkpoint.h"
 #include "state.h"
 #include "visible.h"
 
@@ -52,7 +53,11 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(lock, unlock, after_fork_in_child);
 }
 
-static int check_started(void) { return phase == STARTED ? SUCCESS : NOT_INITIALIZED; }
+/* Stricter than the driver, for which only some calls are known to crash a parked process. */
+static int check_started(void) {
+    crash_if_parked();
+    return phase == STARTED ? SUCCESS : NOT_INITIALIZED;
+}
 
 static int check_device(int ordinal) {
     TRY(check_started());
@@ -201,7 +206,10 @@ static int take(CUcontext context, int64_t bytes) {
 static int create(CUcontext context, const Device *device) {
     if (device->lost) return UNKNOWN;
     if (device->mode == MODE_PROHIBITED) return DEVICE_UNAVAILABLE;
-    if (!context->record && !(context->record = enrol(device))) return UNKNOWN;
+    if (!context->record) {
+        if (!(context->record = enrol(device))) return UNKNOWN;
+        serve_checkpoints(context->record, under_mps());
+    }
     return take(context, machine->context_bytes);
 }
 
@@ -213,8 +221,9 @@ static void destroy(CUcontext context) {
 int cuDevicePrimaryCtxRetain(CUcontext *context, int ordinal) {
     TRY(check_device(ordinal));
     CUcontext primary = &primaries[ordinal];
+    begin_work();
     lock();
-    int result = primary->references ? SUCCESS : create(primary, visible[ordinal]);
+    int result = end_work(primary->references ? SUCCESS : create(primary, visible[ordinal]));
     if (result == SUCCESS) {
         primary->references++;
         *context = primary;
@@ -266,7 +275,7 @@ int cuCtxGetDevice(int *ordinal) {
 
 /* Memory */
 
-int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
+static int allocate(uint64_t *pointer, size_t bytes) {
     TRY(check_context());
     if (bytes == 0 || bytes > INT64_MAX) return INVALID_VALUE;
     lock();
@@ -281,7 +290,7 @@ int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
     return unlocking(SUCCESS);
 }
 
-int cuMemFree_v2(uint64_t pointer) {
+static int release(uint64_t pointer) {
     TRY(check_started());
     if (!pointer) return SUCCESS;
     lock();
@@ -297,9 +306,26 @@ int cuMemFree_v2(uint64_t pointer) {
     return unlocking(INVALID_VALUE);
 }
 
+int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
+    begin_work();
+    return end_work(allocate(pointer, bytes));
+}
+
+int cuMemAllocManaged(uint64_t *pointer, size_t bytes, unsigned flags) {
+    TRY(cuMemAlloc_v2(pointer, bytes));
+    current->record->managed = true;
+    return SUCCESS;
+}
+
+int cuMemFree_v2(uint64_t pointer) {
+    begin_work();
+    return end_work(release(pointer));
+}
+
 /* It writes nothing, but NVML then reports the process as having done work. */
 int cuMemsetD8_v2(uint64_t pointer, unsigned char value, size_t count) {
-    TRY(check_context());
+    begin_work();
+    TRY(end_work(check_context()));
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     current->record->worked_us = now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;

@@ -27,11 +27,14 @@ typedef struct {
 /* One process on one device. `wanted` runs ahead of `held` while an allocation is undecided. */
 typedef struct {
     Shared stage, device, pid, held, wanted, seen_ns, worked_us;
+    /* For parking: see checkpoint.c. A caller sets `command`, and the process's thread clears it. */
+    Shared parking, parked_bytes, managed, server, command, result;
 } Context;
 
 typedef struct {
     Shared gpu_count, device_count, context_bytes, pids, process_list, process_memory;
     Shared init_error, cuda_version, linger_ns, refusals, context_count;
+    Shared checkpoint_us, parks, traps;
     char driver[80], unsupported[2048];
     Device devices[MAX_DEVICES];
     Context contexts[MAX_CONTEXTS];

@@ -1,0 +1,184 @@
+"""A lease's room in the ledger: offering it, giving it up, and getting it back."""
+
+import math
+import os
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from .._caps.caps import Caps
+from .._claim.caller import Caller
+from .._claim.lease import HeldLease
+from .._claim.waiting import Wait
+from .._core import accounting, queue
+from .._core.model import Holder, Lease, Offer, Parked, Snapshot, Want
+from .._core.queue import Verdict
+from .._core.sizes import Size
+from .._gpu.machine import Machine
+from .._ledger import records
+from .._ledger.entry import Entry
+from .._ledger.scan import Contents, scan
+from .._os.native import Folder
+from ..errors import GpuSessionError, LedgerError
+
+
+class Room:
+    """The records of holders that are parked are written for them, since they cannot act.
+
+    *entry* is given if the lease is this process's own.
+    """
+
+    def __init__(self, machine: Machine, lease: Lease, entry: Entry[Lease] | None) -> None:
+        self.machine, self.id, self._entry = machine, lease.id, entry
+        [self.card] = (card for card in machine.cards if card.uuid in lease.parts)
+        self._offer: Offer | None = None
+        self._offered_at = 0.0
+        self._return: _Return | None = None
+
+    def offer(self, offer: Offer | None, folder: Folder | None = None) -> None:
+        """It has to be repeated every second. *folder* is given under the ledger's lock."""
+        name, ledger = records.offer_file(self.id), self.machine.ledger
+        if offer == self._offer and (offer is None or time.monotonic() < self._offered_at + 0.5):
+            return
+
+        def write(folder: Folder) -> None:
+            assert offer is not None
+            folder.write(name, records.encode_offer(offer), via=f"{self.id}.tmp")
+
+        if folder:
+            write(folder)
+        with suppress(OSError), Folder(ledger.location) as folder:
+            if offer is None:
+                folder.remove(name)
+            elif folder.read(name, 64) == records.encode_offer(offer):
+                folder.stamp(name)
+            else:
+                ledger.locked(write, deadline=time.monotonic())
+        self._offer, self._offered_at = offer, time.monotonic()
+
+    def wanted_by(self, snapshot: Snapshot) -> Holder | None:
+        """The waiter that this lease is to be parked for, if there is one."""
+        verdicts = queue.decide(snapshot, self.machine.gpus.distance)
+        found = (
+            w for w in snapshot.waiters if w.id in verdicts and self.id in verdicts[w.id].parks
+        )
+        return next((waiter.holder for waiter in found), None)
+
+    def family(self, leases: Collection[Lease]) -> list[Lease]:
+        """This lease, and then those that are parts of it."""
+        found = [lease for lease in leases if lease.id == self.id]
+        for lease in found:
+            found += [e for e in leases if e.parent == lease.id and e.since > lease.since]
+        return found
+
+    def users(self, snapshot: Snapshot) -> dict[int, int]:
+        """What each of its processes holds on the GPU."""
+        ids = {lease.id for lease in self.family(snapshot.leases)}
+        readings = (r for r in snapshot.readings if r.card.uuid == self.card.uuid)
+        return {p.pid: p.memory or 0 for r in readings for p in r.processes if p.lease in ids}
+
+    def give_up(self) -> None:
+        """The parts go first, since they would count as leases of their own without the whole."""
+
+        def write(folder: Folder) -> None:
+            for lease in reversed(self.family(scan(folder, self.machine.uuids).leases)):
+                if not lease.released:
+                    budget = lease.parts[self.card.uuid].budget
+                    self._write(folder, lease._replace(parked=Parked(time.time(), budget)))
+
+        self.machine.ledger.locked(write, deadline=None)
+        self.machine.ledger.wake_lookouts()
+
+    def regain(
+        self, needed: int, caller: Caller, timeout: float, *, low: bool, first: bool
+    ) -> None:
+        """Wait in line for it. *first* puts it ahead of every waiter of its priority."""
+        contents = self.machine.ledger.read(self.machine.uuids)
+        lease = self._own(contents)
+        if lease.parked is None:  # As after a launcher that was killed halfway.
+            self.machine.ledger.locked(self.take_back, deadline=None)
+            return
+        size = lease.size if lease.size.whole else Size(nbytes=max(lease.parked.budget, needed))
+        want = Want(size, 1, (self.card.uuid,), "order", replaces=self.id, low=low, returning=True)
+        if first:
+            ahead = [w.turn for w in contents.waiters if w.want.returning and w.want.low == low]
+            earliest = min((w.turn for w in contents.waiters), default=time.time_ns())
+            caller.turn = max(ahead) + 1000 if ahead else earliest - 10**8
+        self._return = _Return(self, lease)
+        try:
+            Wait(self._return, want, timeout, caller).until_granted()
+        finally:
+            self._return = None
+
+    def stop_waiting(self) -> None:
+        """From another thread than the one in `regain`, which then raises."""
+        if waiting := self._return:
+            waiting.cancel_wait()
+
+    def take_back(self, folder: Folder, room: accounting.Room | None = None) -> None:
+        uuid = self.card.uuid
+        for lease in self.family(scan(folder, self.machine.uuids).leases):
+            if lease.parked:
+                part = lease.parts[uuid]._replace(budget=lease.parked.budget)
+                if room:
+                    part = part._replace(outsiders=room.outsiders, measured=room.measured)
+                lease = lease._replace(parts={uuid: part}, released=False, parked=None)
+                self._write(folder, lease._replace(granted=time.time()))
+                folder.stamp(str(records.name_of(lease)))  # Its time away was not idle time.
+
+    def _own(self, contents: Contents) -> Lease:
+        for lease in contents.leases:
+            if lease.id == self.id and lease.holder:
+                return lease
+        raise LedgerError("Its lease is missing from the ledger.")
+
+    def _write(self, folder: Folder, lease: Lease) -> None:
+        if self._entry and lease.id == self.id:
+            self._entry.write(folder, lease._replace(offer=None, idle_since=None))
+        else:
+            folder.write(f"{lease.id}.json", records.encode(lease), via=f"{lease.id}.tmp")
+
+
+class _Return(HeldLease):
+    """What stands in line. Its grant goes to the parked lease."""
+
+    def __init__(self, room: Room, lease: Lease) -> None:
+        assert lease.holder is not None
+        super().__init__(room.machine, Caps(), lease.holder.label)
+        self._room, self.holder = room, lease.holder
+
+    def held(self, uuids: Collection[str]) -> dict[str, int]:
+        return {}
+
+    def accept(
+        self,
+        folder: Folder,
+        snapshot: Snapshot,
+        verdict: Verdict,
+        want: Want,
+        held: Mapping[str, int],
+    ) -> None:
+        self._room.take_back(folder, verdict.rooms[self._room.card.uuid])
+
+    def revert(self, before: Lease | None) -> None:
+        self._room.give_up()
+
+
+class Lookout:
+    """Looks at the ledger for all of a process's parkable leases, and only if it has changed."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._snapshot: Snapshot | None = None
+        self._looked_at = -math.inf
+
+    def snapshot(self, machine: Machine) -> Snapshot | None:
+        """None if nobody waits."""
+        with suppress(OSError, GpuSessionError):
+            path = machine.ledger.location.path
+            seen, age = (path, os.stat(path).st_mtime_ns), time.monotonic() - self._looked_at
+            if (seen != self._seen and age > 0.05) or age > 1:
+                self._seen, self._looked_at, self._snapshot = seen, time.monotonic(), None
+                if any(name.startswith("wait.") for name in os.listdir(path)):
+                    self._snapshot = machine.glance(())[0]
+        return self._snapshot

@@ -1,0 +1,218 @@
+"""Jobs of low priority give way, and `park` and `resume`."""
+
+import os
+import shlex
+import signal
+import sys
+import time
+
+import pytest
+
+from gpusession import AcquireTimeoutError
+from testbed.lab import eventually
+from testbed.standin import GiB, Gpu, MiB
+
+from .conftest import Job, finish, start_low
+
+RUN = sys.executable, "-m", "gpusession", "run"
+
+
+def test_a_burst_of_normal_jobs_costs_a_low_one_a_single_park(build):
+    lab = build(parking=0.3, yama=True)
+    id = start_low(lab, job := Job(lab))
+    [unstarted] = lab.submit("--priority", "low", "--mem", "20G", "true")
+    assert lab.leases()[0]["can_park"]
+
+    urgent = lab.holder("label='urgent'")
+    assert "will be parked for it" in urgent.said
+    assert lab.machine.used(0) == 0
+    steps, [_, parked] = job.steps, lab.leases()
+    assert (parked["memory"], parked["parked_memory"]) == (0, 20 * GiB)
+    assert "needs 20.0 GiB to come back" in lab.command("status").stdout
+    assert f'"urgent" (pid {urgent.pid})' in lab.history()[0]["note"]
+    urgent.kill()
+    for _ in range(3):
+        assert lab.command("run", "true").returncode == 0
+    assert (job.steps, lab.states()[id]) == (steps, "parked")
+
+    job.check_runs()
+    assert (lab.machine.used(0), lab.states()[unstarted]) == (1000 * MiB, "queued")
+    finish(lab)
+    assert (lab.machine.parks, lab.history()[0]["parks"]) == (1, 1)
+
+
+def test_only_the_fewest_are_parked_and_only_if_that_helps(lab):
+    jobs = {size: Job(lab, size) for size in ("4G", "5G", "9G")}
+    ids = {size: start_low(lab, job, mem=size) for size, job in jobs.items()}
+    lab.holder("'4GiB'")
+    whole = lab.waiter()
+    assert not whole.done(1)
+    whole.kill()
+    lab.holder("'10GiB'")
+    assert [lab.states()[id] for id in ids.values()] == ["running", "running", "parked"]
+
+
+def test_park_and_resume_by_hand(lab):
+    [id] = lab.submit(*(job := Job(lab)).words)
+    job.check_runs()
+    assert lab.command("park", id).returncode == 0
+    assert (lab.machine.used(0), lab.states()[id]) == (0, "parked")
+    holder, waiter = lab.holder("timeout=0"), lab.waiter()
+    assert "ahead of all waiters" in lab.command("resume", id).stderr
+    holder.kill()
+    job.check_runs()
+    assert not waiter.done()
+    finish(lab)
+    assert [lab.command(word, n).returncode for word in ("park", "resume") for n in (id, 99)] == [
+        2
+    ] * 4
+
+
+def test_it_goes_on_waiting_while_an_outsider_has_its_memory(lab):
+    [id] = lab.submit("--mem", "4G", *(job := Job(lab, "job", 2000)).words)
+    job.check_runs()
+    lab.command("park", id)
+    outsider = lab.outsider(0, 22 * GiB)
+    assert "as soon as it has room" in lab.command("resume", id).stderr
+    outsider.kill()
+    job.check_runs()
+
+
+@pytest.mark.parametrize("managed", [False, True])
+def test_its_processes_and_sub_leases_park_together_or_not_at_all(build, managed):
+    lab = build(yama=True)
+    jobs = Job(lab, "a", 100, "claim"), Job(lab, "b", 100, "claim", *["managed"] * managed)
+    line = f"{shlex.join(jobs[0].words)} & sleep 0.5; {shlex.join(jobs[1].words)} | cat; wait"
+    [id] = lab.submit("--mem", "8G", "sh", "-c", line)
+    for job in jobs:
+        job.check_runs()
+    done = lab.command("park", id)
+    if managed:
+        assert (done.returncode, "managed memory" in done.stderr) == (1, True)
+    else:
+        assert lab.machine.used(0) == 0
+        lab.holder("timeout=0").kill()
+        assert lab.command("resume", id).returncode == 0
+    for job in jobs:
+        job.check_runs()
+    [lease] = lab.leases()
+    assert [lease["memory"], *(part["memory"] for part in lease["parts"])] == [
+        8 * GiB,
+        2 * GiB,
+        2 * GiB,
+    ]
+    finish(lab)
+
+
+@pytest.mark.parametrize(
+    ("machine", "options", "mebibytes", "why"),
+    [
+        ({"driver": "550.54"}, [], 1, "needs driver 570"),
+        ({"parking": None}, [], 1, "cannot move its memory"),
+        ({"pids": "hidden"}, [], 1, "as in a container"),
+        ({}, ["--count", "2"], 1, "several GPUs"),
+        ({}, [], 2**22, "of RAM"),
+    ],
+)
+def test_where_it_cannot_be_parked_it_runs_on_and_says_why(build, machine, options, mebibytes, why):
+    lab = build(Gpu(5000 * GiB), Gpu(5000 * GiB), **machine)
+    id = start_low(lab, job := Job(lab, "job", mebibytes), *options, mem="1.0")
+    waiter = lab.waiter("count=2")
+    eventually(lambda: why in lab.command("logs", id).stdout)
+    eventually(lambda: not lab.leases()[0]["can_park"])
+    job.check_runs()
+    assert (waiter.done(), why in lab.command("park", id).stderr) == (False, True)
+    finish(lab)
+
+
+def test_a_process_that_may_not_be_traced_is_left_unharmed(build):
+    lab = build(yama=True)
+    job = Job(lab)
+    [id] = lab.submit("sh", "-c", f"env -u GPUSESSION_CAP {shlex.join(job.words)}; true")
+    job.check_runs()
+    assert "may not be traced" in lab.command("park", id).stderr
+    job.check_runs()
+
+
+def test_run_is_not_parked_without_a_store_to_resume_it_from(lab):
+    lab.state.write_text("in the way")
+    job = Job(lab)
+    launcher = lab.process(prefix=(*RUN, "--priority", "low", *job.words, "--"))
+    job.check_runs()
+    with pytest.raises(AcquireTimeoutError):
+        lab.holder("timeout=1")
+    assert "could not be resumed" in launcher.said
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "term", "cancel"])
+def test_a_parked_command_is_killed_and_its_handler_never_runs(lab, how):
+    job = Job(lab, "job", 100, "handler")
+    launcher = lab.process(prefix=(*RUN, "--priority", "low", *job.words, "--"))
+    job.check_runs()
+    lab.holder()
+    if how == "cancel":
+        assert lab.command("cancel", 1).returncode == 0
+    else:
+        os.killpg(launcher.pid, signal.SIGINT) if how == "ctrl-c" else launcher.signal(
+            signal.SIGTERM
+        )
+    code = {"ctrl-c": signal.SIGINT, "term": signal.SIGTERM, "cancel": signal.SIGKILL}[how]
+    assert launcher.process.wait(30) == -code
+    assert (len(lab.leases()), lab.status()["queue"]) == (1, [])
+    assert lab.history()[0]["note"] == "It was ended while it was parked."
+
+
+def test_the_time_limit_counts_only_running_time(lab):
+    [id] = lab.submit("--max-time", "3", *(job := Job(lab)).words)
+    job.check_runs()
+    lab.command("park", id)
+    time.sleep(3)
+    assert lab.states()[id] == "parked"
+    lab.command("resume", id)
+    assert (lab.command("wait").returncode, lab.states()[id]) == (1, "timeout")
+
+
+SWEEP = """
+from testbed import busy
+pool = gpusession.Executor(mem=0.5, priority="low")
+futures = [pool.submit(busy.main, *arguments) for arguments in {}]
+"""
+
+
+def test_an_executors_tasks_give_way_and_come_back(build):
+    lab = build(yama=True)
+    jobs = [Job(lab, name) for name in "ab"]
+    caller = lab.process()
+    caller(SWEEP.format([job.arguments for job in jobs]))
+    for job in jobs:
+        job.check_runs()
+    lab.holder().kill()
+    assert lab.machine.parks == 2
+    for job in jobs:
+        job.check_runs()
+    (lab.folder / "stop").touch()
+    assert len(caller("{future.result() for future in futures}")) == 2
+    assert [(job["state"], job["parks"]) for job in lab.history()[:2]] == [("done", 1)] * 2
+
+
+def test_parked_tasks_die_with_their_caller(lab):
+    caller = lab.process()
+    caller(SWEEP.format([(job := Job(lab)).arguments]))
+    job.check_runs()
+    lab.holder()
+    caller.kill()
+    eventually(lambda: len(lab.leases()) == 1 and not lab.detached())
+
+
+def test_simulated_jobs_are_parked_too(lab):
+    lab.env["GPUSESSION_SIMULATE"] = "1x8GiB"
+    [id] = lab.submit("--priority", "low", "sleep", "60")
+    eventually(lab.leases)
+    lab.holder()
+    assert lab.states()[id] == "parked"
+
+
+def test_doctor_says_whether_the_machine_can_park(build):
+    assert "GPU 0 can park jobs" in build().command("doctor").stdout
+    old = build(driver="550.54").command("doctor")
+    assert "GPU 0 cannot park: parking needs driver 570" in old.stdout

@@ -1,0 +1,82 @@
+"""Whoever is killed, and whenever, the job runs or can be resumed."""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from testbed.lab import eventually
+from testbed.standin import GiB
+
+from .conftest import Job
+
+
+def helpers(lab, which):
+    """The job's launcher, or its tracers."""
+    found = []
+    for process in lab.detached():
+        with contextlib.suppress(psutil.Error):
+            words = " ".join(process.cmdline())
+            found += [process] * any(f"gpusession.{name} import" in words for name in which)
+    return found
+
+
+def check_resumed(lab, id, job):
+    assert lab.command("resume", id).returncode == 0
+    job.check_runs()
+    eventually(lambda: lab.states()[id] == "running")
+    assert [lease["memory"] for lease in lab.leases()] == [20 * GiB]
+
+
+LAUNCHER, TRACER = ["_jobs.runner"], ["_parking.tracer_main"]
+
+
+@pytest.mark.parametrize("victims", [LAUNCHER, TRACER, LAUNCHER + TRACER], ids=str)
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
+def test_a_kill_at_any_step(build, victims, seed):
+    lab = build(parking=0.15, yama=True)
+    [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
+    job.check_runs()
+    commands = lab.process(prelude="from gpusession._cli import main\n")
+    commands.start(f"main(['park', '{id}']), main(['resume', '{id}'])")
+    eventually(lambda: helpers(lab, TRACER))
+    time.sleep(random.Random(seed).uniform(0, 0.6) if seed else 0.15)
+    for process in helpers(lab, victims):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    commands.kill()
+    time.sleep(0.5)
+    if not lab.leases()[0]["memory"]:
+        assert lab.machine.used(0) == 0
+    check_resumed(lab, id, job)
+
+
+def test_a_parked_run_outlives_its_launcher_and_a_sigcont(lab):
+    job = Job(lab)
+    run = sys.executable, "-m", "gpusession", "run", "--mem", "20G", "--priority", "low"
+    launcher = lab.process(prefix=(*run, *job.words, "--"))
+    job.check_runs()
+    urgent, steps = lab.holder(), job.steps
+    launcher.kill()
+    os.killpg(launcher.pid, signal.SIGCONT)
+    urgent.kill()
+    time.sleep(0.5)
+    assert (job.steps, lab.history()[0]["state"]) == (steps, "parked")
+    check_resumed(lab, 1, job)
+
+
+def test_an_orphan_can_be_cancelled(lab):
+    [id] = lab.submit(*(job := Job(lab, "job", 100, "handler")).words)
+    job.check_runs()
+    lab.command("park", id)
+    for process in helpers(lab, LAUNCHER + TRACER):
+        process.kill()
+    assert (lab.command("cancel", id).returncode, lab.states()[id]) == (0, "cancelled")
+    eventually(lambda: not lab.detached() and not lab.leases())
