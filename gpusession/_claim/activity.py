@@ -51,7 +51,7 @@ class Activity:
         return False
 
     def _has_worked(self, lease: Lease, since: float) -> bool:
-        memory, worked, crowded = [], False, False
+        memory, worked, may_be_hidden = [], False, False
         for card in (card for card in self._machine.cards if card.uuid in lease.parts):
             reading = self._machine.gpus.read(card)
             # Samples are stamped when they are taken, a little before they can be read.
@@ -63,10 +63,10 @@ class Activity:
             memory += own
             # The work of a client of MPS is put down to its server.
             servers = [process for process in found if process.kind == "service"] if own else []
-            worked |= any(process.pid in working for process in [*own, *servers])
-            crowded |= bool(working)
-        # NVML samples whoever has the GPU, so a busy neighbour hides light work altogether.
-        worked |= self._uses_cpu({process.pid for process in memory}, since) and crowded
+            worked |= any(working.get(process.pid) for process in [*own, *servers])
+            may_be_hidden |= any(working.values()) or any(p.pid in working for p in own)
+        # NVML rounds light work down to nothing, and beside a busy neighbour it takes no sample.
+        worked |= self._uses_cpu({process.pid for process in memory}, since) and may_be_hidden
         # A process that came and went between two samples is known only by its changes of memory.
         worked |= self._memory not in (None, memory)
         self._memory = memory

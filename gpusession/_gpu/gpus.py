@@ -23,8 +23,11 @@ class Gpus:
         """The cards on which CUDA has started in this process, or None if it has not."""
         return None
 
-    def working(self, card: Card, since: float) -> set[int] | None:
-        """The PIDs that have run something on the card since a Unix time. None if unknown."""
+    def working(self, card: Card, since: float) -> dict[int, bool] | None:
+        """For each PID that was sampled since a Unix time, whether it was at work. None if unknown.
+
+        A quiet card goes on sampling the last process that has used it, at 0%.
+        """
         return None
 
     def is_persistent(self, card: Card) -> bool:

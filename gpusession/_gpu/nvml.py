@@ -106,13 +106,14 @@ class Nvml(Gpus):
     def bound(self, cards: Sequence[Card]) -> list[Card] | None:
         return _schedulers.named(driver.visible(), cards) if driver.started() else None
 
-    def working(self, card: Card, since: float) -> set[int] | None:
+    def working(self, card: Card, since: float) -> dict[int, bool] | None:
         try:
             handle = self._handles[card.uuid]
             samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
         except pynvml.NVMLError as error:
-            return set() if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
-        return {sample.pid for sample in samples}
+            return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+        busy = {s.pid for s in samples if s.smUtil or s.memUtil or s.encUtil or s.decUtil}
+        return {sample.pid: sample.pid in busy for sample in samples}
 
     def is_persistent(self, card: Card) -> bool:
         return bool(_optional(pynvml.nvmlDeviceGetPersistenceMode, self._handles[card.uuid]))

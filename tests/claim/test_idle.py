@@ -71,6 +71,12 @@ def test_beside_a_busy_neighbour_a_process_that_uses_the_cpu_may_be_working_unse
     eventually(lambda: idle(lab) == {"on 1", "resting"})
 
 
+def test_the_last_user_of_a_quiet_gpu_falls_idle(build):
+    lab = build(1)
+    lab.holder("'2GiB', label='last'", uses=GiB, **SOON)("cuda.work(pointer)")
+    eventually(lambda: idle(lab) == {"last"})
+
+
 def test_where_work_cannot_be_measured_a_lease_is_busy(build):
     labs = [build(1, pids="hidden"), build(1, unsupported=["nvmlDeviceGetProcessUtilization"])]
     labs += [build(1)]

@@ -338,11 +338,17 @@ int nvmlDeviceGetProcessUtilization(Device *device, Sample *list, unsigned *coun
     unsigned room = *count, found = 0;
     *count = 100;
     if (!list) return INSUFFICIENT_SIZE;
+    Context *last = NULL;
     for (int64_t i = 0; i < context_count() && found < room; i++) {
         Context *context = &machine->contexts[i];
-        if (&machine->devices[context->device] != device || context->worked_us <= since) continue;
+        if (&machine->devices[context->device] != device) continue;
+        if (context->stage == STAGE_ACTIVE && context->worked_us > (last ? last->worked_us : 0))
+            last = context;
+        if (context->worked_us <= since) continue;
         list[found++] = (Sample){describe(device, context->pid, 0).pid, context->worked_us, 50};
     }
+    /* A quiet card goes on reporting its last user, at 0%. */
+    if (!found && last && room) list[found++] = (Sample){describe(device, last->pid, 0).pid, since};
     *count = found;
     return found ? SUCCESS : NOT_FOUND;
 }
