@@ -58,8 +58,9 @@ def test_what_children_load_needs_only_the_standard_library_of_python_3_7():
 
 
 def test_there_is_one_fork_hook():
+    """But for those in `_boot`, which runs in children that have no gpusession."""
     hooks = [file for file in PACKAGE.rglob("*.py") if "os.register_at_fork(" in file.read_text()]
-    assert hooks == [PACKAGE / "_claim/forks.py"]
+    assert [file for file in hooks if file.parent.name != "_boot"] == [PACKAGE / "_claim/forks.py"]
 
 
 def test_a_test_that_every_session_skips_is_noticed(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple
 from . import console, driver
 from .environment import Environment
 from .import_hook import real_module
+
+#: In the memory map of a process that has shared GPU memory, and so must not be parked.
+SHARING_MARK = "gpusession-shares-gpu-memory-"
 
 
 class Cap(NamedTuple):
@@ -199,6 +203,24 @@ class Adapter:
                 f"{wanted / 2**30:.1f} GiB: it cannot change once {self.title} has started. "
                 "Restart the process, and call acquire() with the final size first."
             )
+
+
+def mark_sharing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for the calls that export GPU memory to another process, or import it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            _sharing_mark()
+    return original(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=None)
+def _sharing_mark() -> object:
+    import mmap
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(prefix=SHARING_MARK) as file:
+        file.truncate(1)
+        return mmap.mmap(file.fileno(), 1)
 
 
 def _assign(owner: Any, attribute: str, value: Any) -> None:

@@ -1,12 +1,15 @@
 """What real and simulated GPUs have in common. The defaults suit GPUs that have no driver."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from .._core.model import Card, Reading
 
 
 class Gpus:
     simulated: bool
+    #: While this process is parked, what asks the driver in its place.
+    relay: Callable[..., Any] | None = None
 
     def cards(self) -> list[Card]:
         raise NotImplementedError

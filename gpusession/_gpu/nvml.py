@@ -1,12 +1,13 @@
 """The GPUs, through NVML. No other module imports ``pynvml``."""
 
+import functools
 import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import pynvml
 
@@ -58,6 +59,20 @@ class Unavailable(Exception):
         self.error = NoGpuError(problem, fix=fix)
 
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _relayed(method: _Method) -> _Method:
+    """Every method that calls the driver needs this."""
+
+    @functools.wraps(method)
+    def call(self: Gpus, *arguments: object) -> Any:
+        relay = self.relay
+        return relay(method.__name__, *arguments) if relay else method(self, *arguments)
+
+    return cast(_Method, call)
+
+
 class Nvml(Gpus):
     simulated = False
 
@@ -67,6 +82,7 @@ class Nvml(Gpus):
         self._known: dict[str, Card] = {}
         self._distances: dict[tuple[str, str], int] = {}
 
+    @_relayed
     def cards(self) -> list[Card]:
         self._start()
         try:
@@ -75,6 +91,7 @@ class Nvml(Gpus):
             raise _unavailable(error) from None
         return [card for index in range(count) for card in self._cards_at(index)]
 
+    @_relayed
     def read(self, card: Card) -> Reading | None:
         handle = self._handles.get(card.uuid)
         if card.fault or handle is None:
@@ -106,6 +123,7 @@ class Nvml(Gpus):
     def bound(self, cards: Sequence[Card]) -> list[Card] | None:
         return _schedulers.named(driver.visible(), cards) if driver.started() else None
 
+    @_relayed
     def working(self, card: Card, since: float) -> dict[int, bool] | None:
         try:
             handle = self._handles[card.uuid]
@@ -115,9 +133,11 @@ class Nvml(Gpus):
         busy = {s.pid for s in samples if s.smUtil or s.memUtil or s.encUtil or s.decUtil}
         return {sample.pid: sample.pid in busy for sample in samples}
 
+    @_relayed
     def is_persistent(self, card: Card) -> bool:
         return bool(_optional(pynvml.nvmlDeviceGetPersistenceMode, self._handles[card.uuid]))
 
+    @_relayed
     def distance(self, a: str, b: str) -> int:
         pair = min(a, b), max(a, b)
         if pair not in self._distances:
@@ -128,10 +148,12 @@ class Nvml(Gpus):
             self._distances[pair] = 0 if link == pynvml.NVML_P2P_STATUS_OK else 1 if switched else 2
         return self._distances[pair]
 
+    @_relayed
     def driver_version(self) -> str | None:
         version: str | None = _optional(pynvml.nvmlSystemGetDriverVersion)
         return version
 
+    @_relayed
     def driver_cuda(self) -> tuple[int, int] | None:
         """The second form of the query knows of forward-compatibility packages."""
         queries = pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion

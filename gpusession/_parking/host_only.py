@@ -12,7 +12,7 @@ from typing import Any
 from .._caps.import_hook import real_module
 from ..errors import GpuSessionError
 
-_GPU_PACKAGES = r"(cupy|cupyx|cupy_backends|jax|jaxlib|tensorflow|triton|numba\.cuda)\b"
+_GPU_PACKAGES = r"(cupy|cupyx|cupy_backends|jax|jaxlib|tensorflow|triton|pynvml|numba\.cuda)\b"
 _WAYS_IN = ("_lazy_init", "synchronize", "query", "empty_cache", "mem_get_info")
 
 
@@ -42,7 +42,7 @@ def _watch(frame: FrameType, event: str, called: Any) -> None:
     else:
         return
     is_torch = module.startswith(("torch.cuda", "torch.accelerator")) and name in _WAYS_IN
-    if is_torch or (module[:1] in "cjtn" and re.match(_GPU_PACKAGES, module)):
+    if is_torch or (module[:1] in "cjtpn" and re.match(_GPU_PACKAGES, module)):
         raise _refusal(f"{module}.{name}")
 
 

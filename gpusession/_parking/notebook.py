@@ -16,6 +16,7 @@ from .._claim.lease import HeldLease
 from .._claim.notice import Notice, ipython
 from .._claim.process import PROCESS
 from .._core.durations import parse_duration, show_duration
+from .._gpu.relay import Relay
 from .._os.threads import Periodic
 from ..errors import GpuSessionError, InvalidRequestError
 from . import background, gates, obstacles
@@ -126,6 +127,7 @@ class _SessionParker(Parker):
         self._notebook, self.lease, self.seconds = notebook, lease, 0.0
         self._collects = self._has_begun = False
         self._told: set[str] = set()
+        self._relay = Relay()
 
     def readiness(self) -> str | None:
         worked = 0 if self.lease.machine.simulated else self.lease.activity.last_work
@@ -158,6 +160,9 @@ class _SessionParker(Parker):
         self._collects = gc.isenabled()
         gc.disable()
         atexit.register(_exit_soon)
+        if users:
+            self._relay("cards")  # It starts now, and not under the ledger's lock.
+            self.lease.machine.gpus.relay = self._relay
         PROCESS.keep_off_the_driver(driver.visible())
 
     def commit(self, why: str) -> None:
@@ -180,6 +185,8 @@ class _SessionParker(Parker):
             notebook.news.append(f"this session was not parked for a waiter, since {refusal}.")
         if self._has_begun:
             self._has_begun = False
+            self.lease.machine.gpus.relay = None
+            self._relay.close()
             self.lease.activity.start()
             PROCESS.keep_off_the_driver(None)
             atexit.unregister(_exit_soon)

@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .._caps.adapter import SHARING_MARK
 from .._core.model import Card, Lease
 from .._core.sizes import GiB, show
 from .._gpu.machine import Machine
@@ -15,6 +17,9 @@ from .tracer import Refusal
 
 #: The first driver that has the calls, by processor.
 _LEAST_DRIVER = {"x86_64": 570}
+#: In a process's memory map: CUDA's shared events, NCCL and MPI; and the interpreter.
+_SHARING_LIBRARIES = re.compile(rb"/cuda\.shm\.|/dev/shm/nccl|/libmpi|/libuct_cuda")
+_PYTHON = re.compile(rb"/(lib)?python[^/\n]*$", re.MULTILINE)
 UNATTRIBUTED = "NVML does not say which processes use the GPU, as in a container or on WSL"
 
 
@@ -57,10 +62,21 @@ def check_processes(pids: Sequence[int]) -> None:
     for pid in pids:
         if processes.stat(pid).stopped:
             raise Refusal(f"its process {pid} is stopped")
-        # The driver does not promise to leave such a process in a good state, even if it refuses.
+    check_sharing(pids)
+
+
+def check_sharing(pids: Sequence[int]) -> None:
+    """The driver parks a process that has opened another's GPU memory, but cannot restore it.
+
+    Nothing shows that from outside. So PyTorch and CuPy are made to leave a mark when they share,
+    and where a job has several processes on the GPU, a sign that they might is enough.
+    """
+    for pid in pids:
         maps = processes.read(pid, "maps")
-        if len(pids) > 1 and (b"/cuda.shm." in maps or b"/dev/shm/nccl" in maps):
-            raise Refusal("its processes share GPU memory with each other", lasting=True)
+        if SHARING_MARK.encode() in maps:
+            raise Refusal("it has been seen to share GPU memory between processes", lasting=True)
+        if len(pids) > 1 and (_SHARING_LIBRARIES.search(maps) or not _PYTHON.search(maps)):
+            raise Refusal("its processes might share GPU memory with each other", lasting=True)
 
 
 def check_ram(pid: int, moving: int, moved_by_others: int) -> None:

@@ -145,7 +145,7 @@ class Parker:
         refusal = failure = None
         try:
             self._leave()
-        except (Refusal, GpuSessionError, OSError) as error:
+        except Exception as error:  # Whatever it is, the job must not be left locked.
             refusal = error if isinstance(error, Refusal) else Refusal(str(error).rstrip("."))
         self._leaving = None
         if self.cargo:
@@ -214,6 +214,7 @@ class Parker:
         reading = readings.get(self.room.card.uuid)
         if users.keys() != set(cargo.pids) or reading is None or not reading.itemised:
             raise Refusal("its processes on the GPU were changing")
+        obstacles.check_sharing(cargo.pids)
         nbytes = sum(users.values())
         if nbytes > cargo.nbytes:
             self._check_ram(users, snapshot)

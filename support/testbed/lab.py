@@ -231,12 +231,13 @@ class Lab:
         with contextlib.closing(sqlite3.connect(self.state / "jobs.db", timeout=30)) as db:
             return dict(db.execute("SELECT id, state FROM jobs ORDER BY id"))
 
-    def detached(self):
+    def detached(self, name=None):
         """Its runners, supervisors and submitted jobs, which are no children of ours."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 ours = process.environ().get("GPUSESSION_STATE") == str(self.state)
+                ours = ours and name in (None, process.name())
                 found += [process] * (ours and all(p.pid != process.pid for p in self._puppets))
         return found
 

@@ -305,3 +305,16 @@ def test_a_fraction_that_is_worked_out_from_the_reported_total_is_held_to_the_ca
     job = lab.holder("'8GiB'")
     job(IMPORT + "total = torch.cuda.get_device_properties(0).total_memory")
     assert job("torch.cuda.set_per_process_memory_fraction(8 * GiB / total); fill()") == 7 * GiB
+
+
+def test_a_job_that_has_shared_a_tensor_is_not_parked(build):
+    lab = build(1, runtime=True, parking=0.0)
+    job = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--"))
+    job(IMPORT + "tensor = torch.empty(9, device='cuda')")
+    assert [lab.command(verb, 1).returncode for verb in ("park", "resume")] == [0, 0]
+    job("""
+        import contextlib, torch.multiprocessing
+        with contextlib.suppress(RuntimeError):  # The stand-in has no such call.
+            torch.multiprocessing.reductions.reduce_tensor(tensor)
+    """)
+    assert "share GPU memory" in lab.command("park", 1).stderr

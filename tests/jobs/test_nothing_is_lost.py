@@ -40,7 +40,7 @@ def kill(processes, number=signal.SIGKILL):
 
 
 def supervisor_of(lab):
-    command = eventually(lambda: [p for p in lab.detached() if p.name() == "bash"])[0]
+    command = eventually(lambda: lab.detached("bash"))[0]
     eventually(lambda: command.pid in [lease["pid"] for lease in lab.leases()])
     return command.parent()
 

@@ -178,7 +178,7 @@ def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
     lines(lab, script, "true", options=("--mem", 0.75))
     eventually(lambda: noted(lab) and len(lab.history()) == 3)
     holder = psutil.Process(lab.leases()[1]["pid"])
-    family = [holder, *holder.children(), *(p for p in lab.detached() if p.name() == "sleep")]
+    family = [holder, *holder.children(), *lab.detached("sleep")]
     assert lab.command("cancel", "--all").returncode == 0
     assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     assert {job["kind"]: job["state"] for job in lab.history()} == {

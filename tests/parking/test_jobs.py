@@ -125,6 +125,16 @@ def test_where_it_cannot_be_parked_it_runs_on_and_says_why(build, machine, optio
     finish(lab)
 
 
+def test_processes_that_might_share_gpu_memory_are_not_parked(lab):
+    (events := lab.folder / "cuda.shm.0.1.1").write_text("x")
+    job = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--"))
+    job(f"import mmap; kept = mmap.mmap(os.open({str(events)!r}, os.O_RDWR), 1); cuda.context()")
+    job(f"import subprocess; child = subprocess.Popen({(other := Job(lab)).words})")
+    other.check_runs()
+    assert "might share GPU memory" in lab.command("park", 1).stderr
+    other.check_runs()
+
+
 def test_a_process_that_may_not_be_traced_is_left_unharmed(build):
     lab = build(yama=True)
     job = Job(lab)

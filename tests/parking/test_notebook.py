@@ -1,5 +1,6 @@
 """``park_after`` in a real Jupyter kernel, and in IPython's own shell."""
 
+import psutil
 import pytest
 
 from gpusession import InvalidRequestError
@@ -46,7 +47,7 @@ def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, k
     assert (lab.leases()[0]["can_park"], lab.machine.parks) == (True, 0)
     urgent, later = lab.holder("label='urgent'"), lab.waiter()
     assert lab.machine.used(0) == 0
-    eventually(lambda: lab.history()[0]["state"] == "parked")
+    eventually(lambda: "parked" in [job["state"] for job in lab.history()])
 
     def interrupt(message):
         if message["msg_type"] == "display_data":
@@ -58,6 +59,10 @@ def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, k
     eventually(lambda: len(lab.status()["queue"]) == 1)
 
     assert value(kernel, "%%parked\nsaved = 7\nclicks, dev.memory") == f"([], {20 * GiB})"
+    for child in psutil.Process(kernel.manager.provisioner.pid).children():
+        if "relay" in " ".join(child.cmdline()):
+            child.kill()
+    assert value(kernel, "%%parked\nlen(gpusession.status().gpus)") == "1"
     assert "cannot be changed" in kernel.run("%%parked\ndev.release()")["error"]["evalue"]
     outputs = kernel.run(
         "cuda.work(pointer), saved", lambda m: m["msg_type"] == "display_data" and urgent.kill()

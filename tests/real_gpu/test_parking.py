@@ -69,11 +69,16 @@ def test_a_job_is_resumed_after_its_launcher_and_tracer_were_killed(lab):
 
 
 HARD_CASES = {
-    "managed memory": """
+    "managed": """
 import cupy
 x = cupy.ndarray(2**20, "u1", cupy.cuda.malloc_managed(2**20))
 """,
-    "share GPU memory": """
+    "shared by PyTorch": """
+import torch, torch.multiprocessing
+x = torch.zeros(2**24, device="cuda")
+handle = torch.multiprocessing.reductions.reduce_tensor(x)
+""",
+    "shared by CuPy": """
 import cupy, subprocess
 x = cupy.zeros(2**24, "u1")
 handle = cupy.cuda.runtime.ipcGetMemHandle(x.data.ptr)
@@ -83,12 +88,13 @@ subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE).stdout.r
 }
 
 
-@pytest.mark.parametrize("why", HARD_CASES)
-def test_what_the_driver_cannot_move_is_left_unharmed(lab, why):
+@pytest.mark.parametrize("memory", HARD_CASES)
+def test_what_the_driver_cannot_move_is_left_unharmed(lab, memory):
+    why = "managed memory" if memory == "managed" else "share GPU memory"
     job = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--mem", "4G", "--"))
-    job(HARD_CASES[why])
+    job(HARD_CASES[memory])
     assert why in lab.command("park", 1, timeout=20).stderr
-    assert job("x.fill(1); int(x[:9].sum())") == 9
+    assert job("x[:9] = 1; int(x[:9].sum())") == 9
 
 
 NOTEBOOK = """

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import IncompatibleError
 from .. import driver
-from ..adapter import Adapter, Cap, warm_block
+from ..adapter import Adapter, Cap, mark_sharing, warm_block
 
 _LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 _RUNTIME = "cupy_backends.cuda.api.runtime"
@@ -46,6 +46,8 @@ class CuPy(Adapter):
         for runtime in (self.module.cuda.runtime, sys.modules.get(_RUNTIME)):
             self.patch(runtime, "memGetInfo", self._current_memory)
             self.patch(runtime, "getDeviceProperties", self._properties)
+            for name in ("ipcGetMemHandle", "ipcOpenMemHandle"):
+                self.patch(runtime, name, mark_sharing)
 
     def detach(self) -> None:
         self._step_aside()

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import driver
-from ..adapter import Adapter, Cap, warm_block
+from ..adapter import Adapter, Cap, mark_sharing, warm_block
 
 
 class Torch(Adapter):
@@ -54,6 +54,8 @@ class Torch(Adapter):
         self.patch_property(properties, "total_memory", self._total_memory)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
             self.patch(native, name, self._reset_peak)
+        for name in ("_share_cuda_", "_new_shared_cuda"):
+            self.patch(getattr(self.module, "UntypedStorage", None), name, mark_sharing)
         if not cuda.is_initialized() and not self._queued:
             self._queued = True
             cuda._lazy_call(self._on_start)

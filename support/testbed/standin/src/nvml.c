@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "state.h"
 #include "try.h"
@@ -72,8 +73,17 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_users);
 }
 
+/* As with the real driver, a call waits for as long as its process is locked for parking. */
+static void wait_while_locked(void) {
+    for (int64_t i = 0; machine->checkpoint_us != NONE && i < context_count(); i++) {
+        Context *context = &machine->contexts[i];
+        while (context->parking && context->pid == getpid() && holder(context) > 0) usleep(1000);
+    }
+}
+
 static int check_call(const char *name) {
     if (!users) return UNINITIALIZED;
+    wait_while_locked();
     char entry[80];
     snprintf(entry, sizeof entry, "<%s>", name);
     return strstr(machine->unsupported, entry) ? NOT_SUPPORTED : SUCCESS;

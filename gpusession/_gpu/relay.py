@@ -1,0 +1,85 @@
+"""NVML in another process. Once a process is locked for parking, its own calls to NVML block."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .._os.descriptors import Descriptor
+from ..errors import GpuSessionError
+from .nvml import Nvml, Unavailable
+
+_MAIN = """
+import sys
+sys.path += sys.argv[1:]
+from gpusession._gpu.relay import main
+main()
+"""
+
+
+class Relay:
+    """Answers for the methods of `Nvml`. Its process is started again if it has been killed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._channel: Descriptor | None = None
+
+    def __call__(self, method: str, *arguments: object) -> Any:
+        with self._lock:
+            for _ in range(2):
+                try:
+                    return self._ask(method, arguments)
+                except BaseException as error:  # After Ctrl-C, its answer would go to another.
+                    self._end()
+                    if not isinstance(error, (OSError, EOFError)):
+                        raise
+        raise GpuSessionError("The process that reads the GPU for a parked session has failed.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._end()
+
+    def _ask(self, method: str, arguments: tuple[object, ...]) -> Any:
+        channel = self._channel or self._start()
+        os.write(channel.fd, pickle.dumps((method, arguments)))
+        with open(channel.fd, "rb", closefd=False) as answers:
+            return pickle.load(answers)
+
+    def _start(self) -> Descriptor:
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # Whatever default time-out the program has set.
+        self._channel = Descriptor(int, ours.detach())
+        path = [str(Path(__file__).absolute().parents[2]), *filter(os.path.isabs, sys.path)]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _MAIN, *path],
+                stdin=theirs.fileno(),
+                cwd="/",
+                start_new_session=True,  # Jupyter interrupts a kernel's whole group.
+            )
+        return self._channel
+
+    def _end(self) -> None:
+        if self._channel:
+            self._channel.close()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self._channel = self._process = None
+
+
+def main() -> None:
+    gpus = Nvml()
+    with suppress(EOFError, OSError, Unavailable), open(0, "wb", closefd=False) as answers:
+        gpus.cards()
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            pickle.dump(getattr(gpus, method)(*arguments), answers)
+            answers.flush()
