@@ -88,7 +88,7 @@ for version in nox.project.python_versions(PROJECT):
                 "tests/jobs/test_executor.py",
                 "tests/jobs/test_submit.py",
             ]
-            pytest(session, "-n", "3", *files, python=home / "bin/python")
+            pytest(session, "-n", "3", "-m", "", *files, python=home / "bin/python")
 
 
 @nox.session(tags=["heavy"])

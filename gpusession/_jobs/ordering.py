@@ -40,7 +40,7 @@ def resume(store: Store, id: int) -> Job:
     """It returns once the job runs, or stands first in line. Gives the job as it is then."""
     job = _running(store, id)
     token, deadline = job.token or "", time.monotonic() + 3
-    if job.state != "parked":
+    if not job.parking:
         orders.withdraw(store.folder, token)
         return job
     orders.give(store.folder, token, orders.RESUME)
@@ -52,7 +52,7 @@ def resume(store: Store, id: int) -> Job:
             None
         )
         lock.drop()
-    while job.state == "parked" and orders.is_in_hand(store.folder, token):
+    while job.parking and not job.ended and orders.is_in_hand(store.folder, token):
         if time.monotonic() > deadline and _has_left(job):
             break
         time.sleep(0.05)

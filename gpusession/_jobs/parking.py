@@ -60,26 +60,14 @@ class JobParker(Parker):
         elif self._record.fields.get("kind") != "task":  # A task dies with its launcher anyway.
             raise Refusal("it is not in the history, so it could not be resumed", lasting=True)
 
+    def before_lock(self) -> None:
+        """If the launcher and the tracer are both killed from here on, `resume` can unlock it."""
+        self._write()
+
     def commit(self, why: str) -> None:
         """The write also shows that none of its processes is held inside the store's lock."""
-        assert self.cargo is not None
-        assert self.tracer is not None
-        parking = {
-            "ledger": self.room.machine.ledger.location.path,
-            "lease": self.room.id,
-            "cargo": self.cargo,
-            "tracer": process_fields(self.tracer.pid),
-            "settings": {name: os.environ.get(name) for name in orders.MACHINE_SETTINGS},
-        }
-        fields = {"state": "parked", "note": f"It is parked {why}.", "parking": parking}
-        fields["parks"] = self._record.fields.get("parks", 0) + 1
-        try:
-            if self._record.id is not None:
-                store = Store(self._record.folder, patience=1)
-                store.write(lambda db: update(db, fields, "id = ?", self._record.id))
-        except StoreError as error:
-            raise Refusal(f"that could not be recorded. {error.problem.rstrip('.')}") from None
-        self._record.fields |= fields
+        parks = self._record.fields.get("parks", 0) + 1
+        self._write(state="parked", note=f"It is parked {why}.", parks=parks)
         self._parked_at = time.monotonic()
         console.say(f"{self._name} is parked {why}.")
 
@@ -116,6 +104,24 @@ class JobParker(Parker):
             self.is_closed = True
             self._family.kill()
         super().close()
+
+    def _write(self, **fields: object) -> None:
+        assert self.cargo is not None
+        assert self.tracer is not None
+        fields["parking"] = {
+            "ledger": self.room.machine.ledger.location.path,
+            "lease": self.room.id,
+            "cargo": self.cargo,
+            "tracer": process_fields(self.tracer.pid),
+            "settings": {name: os.environ.get(name) for name in orders.MACHINE_SETTINGS},
+        }
+        try:
+            if self._record.id is not None:
+                store = Store(self._record.folder, patience=1)
+                store.write(lambda db: update(db, fields, "id = ?", self._record.id))
+        except StoreError as error:
+            raise Refusal(f"that could not be recorded. {error.problem.rstrip('.')}") from None
+        self._record.fields |= fields
 
     def _order(self) -> str | None:
         token = self._record.token
@@ -163,5 +169,5 @@ def main(state: str, id: str, lock_fd: str) -> None:
         fields["note"] = f"Its restore has failed, so it had to be killed: {failure}."
         family.kill()
     with suppress(StoreError):
-        store.write(lambda db: update(db, fields, "id = ? AND state = 'parked'", job.id))
+        store.write(lambda db: update(db, fields, "id = ? AND ended IS NULL", job.id))
     orders.withdraw(store.folder, job.token)

@@ -79,6 +79,9 @@ class Parker:
     def begin(self, users: list[int]) -> None:
         """Before anything is touched. *users* are its processes on the GPU. It may refuse."""
 
+    def before_lock(self) -> None:
+        """There is a cargo and a tracer, which has done nothing yet. It may refuse."""
+
     def commit(self, why: str) -> None:
         """Once they are locked and held, and before their memory moves. It may refuse."""
 
@@ -168,6 +171,7 @@ class Parker:
         self.begin(cargo.pids)
         obstacles.check_processes(cargo.pids)
         self.tracer, self.cargo = Tracer(), cargo
+        self.before_lock()
         self.tracer.order("lock", cargo.pids)
         self._hold_all(self.tracer)
         self.cargo = self._check_held(cargo)

@@ -181,6 +181,10 @@ class Lab:
             process(f"cuda.context(); pointer = cuda.alloc({uses}) if {uses} else None")
         return process
 
+    def colleague(self, arguments="", **options):
+        """A holder with a store of its own. In ours, it would take an id after a second."""
+        return self.holder(arguments, GPUSESSION_STATE=str(self.folder / "colleague"), **options)
+
     def waiter(self, arguments="", **settings):
         return self.process(**settings).wait_in_line(f"dev = acquire({arguments}); dev.index")
 

@@ -2,6 +2,7 @@
 
 The observer never reads the ledger. Each holder takes its whole budget from the stand-in driver,
 which counts any request that does not fit; and at the end all GPUs must be free for one claim.
+Meanwhile a few low jobs give way, are resumed and have their tracers killed. None may be lost.
 
     python -m testbed.soak --processes 300 --grants 5000
 """
@@ -27,6 +28,8 @@ from testbed.standin import Gpu, Machine, MiB, cuda
 GPUS, CONTEXT = 8, 500 * MiB
 REQUESTS = [{"mem": 0.25}] * 6 + [{"mem": 0.5}, {"mem": "3GiB"}, {"mem": 0.25, "count": 2}, {}]
 GRANTED, FAILED = 1, 2
+LOW_JOBS = 3
+FAULTS = ("over_admissions", "errors", "leaked", "memory_left", "traps", "lost_jobs")
 
 
 def job(chance, note):
@@ -93,16 +96,25 @@ def launch(options):
         os.kill(pid, signal.SIGKILL)
     for pid in alive:
         os.waitpid(pid, 0)
-    try:
-        gpusession.acquire(count=GPUS, timeout=3).release()
-        leaked = False
-    except gpusession.AcquireTimeoutError:
-        leaked = True
     counts = {
         "grants": outcomes[:started].count(GRANTED),
         "errors": outcomes[:started].count(FAILED),
     }
-    print(json.dumps(counts | {"started": started, "kills": kills, "leaked": leaked}))
+    print(json.dumps(counts | {"started": started, "kills": kills}))
+
+
+def disturb_low_jobs(lab, ids, crowd):
+    """The crowd never leaves a pause, so they would stay parked unless they were resumed."""
+    import psutil
+
+    chance = random.Random(0)
+    while crowd.poll() is None:
+        lab.command("resume", chance.choice(ids))
+        time.sleep(chance.uniform(0, 0.5))
+        for process in lab.detached() if chance.random() < 0.3 else ():
+            with contextlib.suppress(psutil.Error):
+                if "tracer_main" in " ".join(process.cmdline()):
+                    process.kill()
 
 
 def soak(*arguments):
@@ -110,16 +122,32 @@ def soak(*arguments):
 
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
-        machine = Machine(folder, [Gpu()] * GPUS, context=CONTEXT, linger=0.05)
-        env = Lab(Path(folder), machine).env
-        command = [sys.executable, __file__, "--launch", *map(str, arguments)]
-        start = time.monotonic()
-        result = json.loads(subprocess.check_output(command, env=env))
-        return result | {
-            "over_admissions": machine.refusals,
-            "memory_left": sum(map(machine.used, range(GPUS))),
-            "seconds": round(time.monotonic() - start),
-        }
+        machine = Machine(folder, [Gpu()] * GPUS, context=CONTEXT, linger=0.05, parking=0.05)
+        with contextlib.closing(Lab(Path(folder), machine)) as lab:
+            busy = sys.executable, "-m", "testbed.busy", lab.folder / "steps", 524
+            ids = [
+                lab.submit("--priority", "low", "--mem", "1G", *busy)[0] for _ in range(LOW_JOBS)
+            ]
+            while any(state != "running" for state in lab.states().values()):
+                time.sleep(0.1)
+            command = [sys.executable, __file__, "--launch", *map(str, arguments)]
+            start = time.monotonic()
+            crowd = subprocess.Popen(command, env=lab.env, stdout=subprocess.PIPE)
+            disturb_low_jobs(lab, ids, crowd)
+            result = json.loads(crowd.communicate()[0])
+            seconds = round(time.monotonic() - start)
+            (lab.folder / "stop").touch()
+            lab.command("wait")
+            claim = f"import gpusession; gpusession.acquire(count={GPUS}, timeout=3)"
+            return result | {
+                "parks": machine.parks,
+                "traps": machine.traps,
+                "lost_jobs": sum(lab.states()[id] != "done" for id in ids),
+                "leaked": lab.run("-c", claim).returncode != 0,
+                "over_admissions": machine.refusals,
+                "memory_left": sum(map(machine.used, range(GPUS))),
+                "seconds": seconds,
+            }
 
 
 if __name__ == "__main__":
@@ -134,5 +162,4 @@ if __name__ == "__main__":
         launch(options)
     else:
         print(result := soak(*sys.argv[1:]))
-        faults = ("over_admissions", "errors", "leaked", "memory_left")
-        sys.exit(result["grants"] < options.grants or any(result[fault] for fault in faults))
+        sys.exit(result["grants"] < options.grants or any(result[fault] for fault in FAULTS))

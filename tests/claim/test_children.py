@@ -36,6 +36,7 @@ results
     assert [lease["pid"] for lease in lab.leases()].count(job.pid) == 1
 
 
+@pytest.mark.slow
 def test_joblib_workers_claim_for_themselves_and_follow_a_new_pin(build):
     lab = build(2)
     job = lab.process()

@@ -41,6 +41,7 @@ def test_a_forgotten_notebook_does_not_let_its_waiter_freeze_the_machine(build):
     assert large.result() == 0
 
 
+@pytest.mark.slow
 def test_work_anywhere_under_a_lease_keeps_it_busy_and_makes_it_busy_again(build):
     lab = build(1)
     run = sys.executable, "-m", "gpusession", "run", "--mem", "2G", "--label"
@@ -61,6 +62,7 @@ def test_work_anywhere_under_a_lease_keeps_it_busy_and_makes_it_busy_again(build
     eventually(lambda: idle(lab) == {"idle child", "stopped"})
 
 
+@pytest.mark.slow
 def test_beside_a_busy_neighbour_a_process_that_uses_the_cpu_may_be_working_unseen(build):
     lab = build(2)
     lab.holder("'2GiB', devices=0, label='neighbour'").start(KEEP_WORKING)
@@ -71,12 +73,14 @@ def test_beside_a_busy_neighbour_a_process_that_uses_the_cpu_may_be_working_unse
     eventually(lambda: idle(lab) == {"on 1", "resting"})
 
 
+@pytest.mark.slow
 def test_the_last_user_of_a_quiet_gpu_falls_idle(build):
     lab = build(1)
     lab.holder("'2GiB', label='last'", uses=GiB, **SOON)("cuda.work(pointer)")
     eventually(lambda: idle(lab) == {"last"})
 
 
+@pytest.mark.slow
 def test_where_work_cannot_be_measured_a_lease_is_busy(build):
     labs = [build(1, pids="hidden"), build(1, unsupported=["nvmlDeviceGetProcessUtilization"])]
     labs += [build(1)]
@@ -91,6 +95,7 @@ def test_a_bad_setting_is_refused(build):
         build(1).holder(GPUSESSION_IDLE="soon")
 
 
+@pytest.mark.slow
 def test_time_in_the_queue_is_not_idle_time(build):
     lab = build(1)
     holder, waiter = lab.holder(**SOON), lab.waiter(**SOON)

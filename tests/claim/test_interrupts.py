@@ -124,6 +124,7 @@ def test_at_every_line(build, case, cuda_started):
     )
 
 
+@pytest.mark.slow
 def test_from_a_timer_at_random_moments(build):
     lab = build(1)
     lab.holder("0.5")

@@ -64,6 +64,7 @@ def test_the_example_notebook(lab):
     assert results == "[(0.1, 0), (0.01, 0), (0.001, 0)]"
 
 
+@pytest.mark.slow
 def test_an_idle_notebook_is_told_at_its_next_cell(lab):
     lab.env |= {"GPUSESSION_IDLE": "1s", "JPY_SESSION_NAME": "/home/lab/plots.ipynb"}
     kernel = Kernel(lab)

@@ -91,6 +91,7 @@ def test_a_waiter_blocked_by_outsiders_alone_is_passed(build):
     assert large.result() == 0
 
 
+@pytest.mark.slow
 def test_stopped_waiters_are_passed_and_keep_their_place(build):
     lab = build(1)
     holder = lab.holder()
@@ -208,6 +209,7 @@ def test_a_resize_passes_a_waiter_that_it_blocks_and_no_other(build):
 
 @pytest.mark.parametrize("pids", ["host", "hidden"])
 @pytest.mark.parametrize("ending", ["release, then exit", "kill"])
+@pytest.mark.slow
 def test_memory_that_is_on_its_way_out_lets_nobody_pass_a_large_request(build, ending, pids):
     lab = build(1, linger=0.3, pids=pids)
     holders = [lab.holder("0.25", uses=4 * GiB) for _ in range(2)]

@@ -11,6 +11,7 @@ from testbed.lab import ROOT, eventually
 from testbed.standin import GiB
 from tests.caps.test_jax import POOL_LIMIT
 from tests.claim.test_queue import service_order
+from tests.parking.conftest import Job
 
 both_ways = pytest.mark.parametrize("order", [("release", "today"), ("today", "release")])
 
@@ -141,3 +142,26 @@ def test_a_job_of_the_release_submits_without_its_pin(lab, using):
     child = child_of(lab, parent, using("today", lab))
     child("os.system(f'{sys.executable} -m gpusession submit --mem 8G env')")
     assert f"CUPY_GPU_MEMORY_LIMIT={7 * GiB}" in lab.command("logs", "-f", 1).stdout
+
+
+@pytest.mark.slow
+def test_the_release_sees_parked_room_as_free_and_is_kept_out_of_a_restore(build, using):
+    lab = build(1, parking=1.0)
+    release = using("release", lab)
+    [id] = lab.submit("--priority", "low", "--mem", "20G", *(job := Job(lab)).words)
+    job.check_runs()
+    whole, eager = lab.holder(**release), lab.process(**release)  # It is parked for this one.
+    whole("cuda.context(); cuda.alloc(dev.memory - 500 * MiB)")
+    assert "ahead of all waiters" in lab.command("resume", id).stderr
+    assert eager("len(status().queue)") == 1
+    eager.start("""
+        while not os.path.exists("stop"):
+            try:
+                acquire(0.5, timeout=0)
+            except gpusession.AcquireTimeoutError:
+                continue
+            cuda.context(), cuda.alloc(11 * GiB)
+    """)
+    whole.kill()
+    job.check_runs()
+    assert (lab.machine.parks, lab.machine.traps, lab.machine.refusals) == (1, 0, 0)

@@ -10,6 +10,7 @@ from gpusession._core.model import (
     Card,
     Holder,
     Lease,
+    Offer,
     Part,
     Process,
     Reading,
@@ -87,7 +88,8 @@ class Server(RuleBasedStateMachine):
         parts = {
             u: Part(b, use.get(u, 0), verdict.rooms[u].outsiders) for u, b in verdict.grant.items()
         }
-        self.leases[id] = Lease(id, waiter.holder, parts, want.size, old.since if old else now, now)
+        since = old.since if old else now
+        self.leases[id] = Lease(id, waiter.holder, parts, want.size, since, now, low=want.low)
         for later in queue.sent_back(list(self.waiters.values()), waiter):
             self.waiters[later.id] = later._replace(turn=now)
 
@@ -158,6 +160,12 @@ class Server(RuleBasedStateMachine):
         lease = pick(self.leases.values(), which)
         self.leases[lease.id] = lease._replace(idle_since=None if lease.idle_since else 1.0)
 
+    @precondition(lambda self: self.leases and not self.blind)
+    @rule(which=PICK, offer=st.sampled_from([None, Offer("later"), Offer("now"), Offer("now")]))
+    def offer_to_park(self, which, offer):
+        lease = pick(self.leases.values(), which)
+        self.leases[lease.id] = lease._replace(offer=offer if len(lease.parts) == 1 else None)
+
     @rule()
     def driver_clears_up(self):
         self.dying.clear()
@@ -206,6 +214,28 @@ class Server(RuleBasedStateMachine):
         for id, verdict in self.verdicts().items():
             assert verdict.grant == verdicts[id].grant
         self.waiters = everyone
+
+    @invariant()
+    def leases_are_parked_only_if_they_offer_it_and_are_needed(self):
+        everyone = self.leases, self.use
+
+        def fits_without(ids, waiter):
+            self.leases, self.use = ({k: v for k, v in d.items() if k not in ids} for d in everyone)
+            fits = self.verdicts()[waiter.id].fits.values()
+            self.leases, self.use = everyone
+            return sum(not fit.cause for fit in fits) >= waiter.want.count
+
+        verdicts, line = self.verdicts(), self.waiters
+        parked = [id for verdict in verdicts.values() for id in verdict.parks]
+        assert len(parked) == len(set(parked))
+        for id, verdict in verdicts.items():
+            for lease in map(self.leases.get, verdict.parks):
+                assert lease.offer.when == "now"
+                assert not (lease.low and line[id].want.low)
+        if parked and len(line) == 1:
+            [waiter] = line.values()
+            assert fits_without(parked, waiter)
+            assert not any(fits_without(set(parked) - {id}, waiter) for id in parked)
 
     def teardown(self):
         """Promise 6: everyone is served although small jobs keep coming, from every user.

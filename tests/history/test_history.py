@@ -49,6 +49,7 @@ def test_commands(lab, door):
         assert words in screen
 
 
+@pytest.mark.slow
 def test_run_with_a_limit_a_timeout_and_a_cancel(lab):
     assert lab.command("run", "--max-time", "0.3s", "sleep", "600").returncode == 124
     job = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--"))
@@ -151,6 +152,7 @@ def test_since_and_pruning(lab):
 
 
 @pytest.mark.parametrize("damage", ["garbage", "cut short", "newer"])
+@pytest.mark.slow
 def test_a_store_that_cannot_be_used_fails_no_job_and_is_left_as_it_is(lab, damage):
     lab.command("wait", *lab.submit("echo", "first"))
     path = lab.state / "jobs.db"
@@ -173,7 +175,7 @@ def test_a_store_that_cannot_be_used_fails_no_job_and_is_left_as_it_is(lab, dama
 
 
 def test_a_later_release_can_share_the_store(lab):
-    holder = lab.holder()
+    holder = lab.colleague()
     lab.submit("true"), lab.submit("--mem", "1G", "true")
     for process in lab.detached():
         process.kill()

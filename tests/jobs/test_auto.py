@@ -57,6 +57,7 @@ def test_run_follows_a_need_that_triples_and_then_falls(taught):
     assert {(job["state"], job["cause"], job["note"]) for job in jobs} == {("done", None, None)}
 
 
+@pytest.mark.slow
 def test_one_that_no_card_holds_fails_after_the_largest_with_its_own_error(build):
     lab = build(Gpu(4 * GiB), Gpu(12 * GiB))
     assert lab.command("run", "--mem", "2G", "--label", "job", *JOB, 1).returncode == 0
@@ -93,6 +94,7 @@ def test_only_its_own_lack_of_memory_is_retried(taught, code, attempts):
     assert (taught.history()[-1]["attempts"], done.returncode == 0) == (attempts, attempts > 1)
 
 
+@pytest.mark.slow
 def test_input_is_given_again_or_else_there_is_no_retry(taught):
     (path := taught.folder / "input").write_text("one\n")
     reads, ignores = f"cat; {' '.join(JOB)} $0", f"{' '.join(JOB)} $0"
@@ -179,6 +181,7 @@ def test_acquire_gives_the_next_run_more(taught, body):
     assert [job["state"] for job in taught.history()] == ["done", "failed", "done"]
 
 
+@pytest.mark.slow
 def test_a_spike_between_two_seconds_is_seen(build):
     lab = build(1)
     job = lab.holder("'auto'", uses=0)
@@ -240,6 +243,7 @@ def test_a_call_is_known_by_what_it_is_given():
     assert len({known(1), known(2), known(1, b"abc"), *map(known, numpy.arange(2))}) == 5
 
 
+@pytest.mark.slow
 def test_a_shell_that_goes_on_is_not_retried_and_a_hidden_error_still_teaches(taught):
     job = " ".join(JOB)
     for line in (f"{job} 2; cp none x", f"{job} 2 2>&1 | cat", f"{job} 2 2>&1 | cat"):

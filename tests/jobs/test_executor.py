@@ -93,6 +93,7 @@ errors = [future.exception() for future in futures[:-1]]
     assert outcomes[-1] == 10**7
 
 
+@pytest.mark.slow
 def test_ten_thousand_tasks_are_a_few_processes_and_can_be_cancelled(build):
     lab = build(1)
     job, gate = lab.process(), lab.folder / "gate"
@@ -123,6 +124,7 @@ def test_max_workers(build):
 
 
 @pytest.mark.parametrize("ending", ["interrupt in the block", "interrupt at its end", "kill"])
+@pytest.mark.slow
 def test_nothing_outlives_ctrl_c_or_the_parent(build, ending):
     lab = build(1)
     job = lab.process()
@@ -340,6 +342,7 @@ with Executor(max_workers=1) as pool:
 """) == ["NoneType", "FileNotFoundError", "NoneType"]
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_stopped_sweep_are_passed(build):
     lab = build(4)
     holder, job = lab.holder("count=4"), lab.process()
@@ -373,6 +376,7 @@ def test_records_are_shared_whatever_stands_before_them():
     assert unpack(b"".join(piece.data for piece in calls[1])) == (print, [["0"], records], {})
 
 
+@pytest.mark.slow
 def test_slow_callbacks_take_turns(build):
     assert (
         build(1).process()(f"""{START}

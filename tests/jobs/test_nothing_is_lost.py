@@ -45,6 +45,7 @@ def supervisor_of(lab):
     return command.parent()
 
 
+@pytest.mark.slow
 def test_the_runner_killed_at_any_moment(lab):
     lines(lab, *(note(lab, n) for n in range(40)))
     chance, kills = random.Random(0), 0
@@ -87,8 +88,9 @@ def test_a_job_outlives_its_supervisor_and_keeps_its_lease(lab, ending):
     assert (noted(lab), lab.leases()) == (["ran"], [])
 
 
+@pytest.mark.slow
 def test_a_supervisor_killed_in_line_is_replaced(lab):
-    holder = lab.holder("count=2")
+    holder = lab.colleague("count=2")
     lines(lab, note(lab, "ran"))
     os.kill(eventually(lambda: lab.status()["queue"])[0]["pid"], signal.SIGKILL)
     holder.kill()
@@ -127,6 +129,7 @@ def test_a_reboot(lab, number):
     assert sorted(noted(lab)) == list("0123")
 
 
+@pytest.mark.slow
 def test_twenty_submits_at_once(lab):
     with ThreadPoolExecutor(20) as threads:
         ids = list(threads.map(lambda n: lines(lab, note(lab, n), note(lab, n + 20)), range(20)))
@@ -135,6 +138,7 @@ def test_twenty_submits_at_once(lab):
     assert sorted(map(int, noted(lab))) == list(range(40))
 
 
+@pytest.mark.slow
 def test_a_broken_ledger_does_not_empty_the_queue(lab):
     lines(lab, until(lab, "gate"), "true", "true", options=("--max-running", 1))
     eventually(lab.leases)
@@ -155,6 +159,7 @@ def test_a_broken_ledger_does_not_empty_the_queue(lab):
     ],
     ids=["full", "read-only"],
 )
+@pytest.mark.slow
 def test_a_disk_that_cannot_be_written_for_a_while(lab, fault, cure):
     lab.state.mkdir()
     inside = lab.process(prefix=("unshare", "--mount"))

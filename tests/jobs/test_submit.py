@@ -80,7 +80,7 @@ def test_a_job_runs_as_it_was_submitted_and_its_output_is_logged(lab):
 
 
 def test_a_sweep_keeps_its_order_and_needs_one_place_in_line(lab):
-    holder = lab.holder()
+    holder = lab.colleague()
     ids = lines(lab, *(note(lab, n) for n in range(1000)))
     assert ids == list(range(1, 1001))
     eventually(lambda: in_line(lab))
@@ -102,7 +102,7 @@ def test_a_sweep_takes_turns_with_a_colleague(lab):
 
 
 def test_next_goes_ahead_of_ones_own_jobs_and_low_behind_everyone(lab):
-    holder = lab.holder()
+    holder = lab.colleague()
     lines(lab, note(lab, "low"), options=("--priority", "low", "--label", "low"))
     lines(lab, note(lab, "a"), note(lab, "b"), options=("--label", "first"))
     lines(lab, note(lab, "other"), options=("--mem", "0.9", "--label", "other"))
@@ -119,7 +119,7 @@ def test_next_goes_ahead_of_ones_own_jobs_and_low_behind_everyone(lab):
 
 def test_a_colleagues_low_job_does_not_slip_into_a_sweep(build):
     lab = build(3)
-    holder = lab.holder("count=3")
+    holder = lab.colleague("count=3")
     low = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--priority", "low"))
     lines(lab, *["sleep 600"] * 3)
     eventually(lambda: len(in_line(lab)) == 2)
@@ -142,9 +142,10 @@ def test_after_waits_for_success_and_blocks_nobody(build):
     assert list(lab.states().values()) == ["done", "failed", "cancelled", "cancelled", "done"]
 
 
+@pytest.mark.slow
 def test_jobs_for_a_busy_gpu_do_not_block_those_for_another(build):
     lab = build(2)
-    lab.holder("devices=[0]")
+    lab.colleague("devices=[0]")
     for size in range(2, 8):
         lab.submit("--devices", 0, "--mem", f"{size}G", "true")
     assert lab.command("wait", *lab.submit("--devices", 1, "true")).returncode == 0
@@ -173,7 +174,7 @@ def test_a_timeout_cancels_and_max_time_ends_the_whole_tree(lab):
 
 
 def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
-    session = lab.holder("0.25")
+    session = lab.colleague("0.25")
     script = f"(setsid sleep 600 &); env -i sleep 600 & {note(lab, 'up')}; wait"
     lines(lab, script, "true", options=("--mem", 0.75))
     eventually(lambda: noted(lab) and len(lab.history()) == 3)
@@ -329,8 +330,9 @@ def test_nobody_else_can_read_commands_environment_or_logs(lab):
         lab.user(1001)(f"open({str(lab.state / 'jobs.db')!r})")
 
 
+@pytest.mark.slow
 def test_inside_a_slurm_job_the_queue_is_its_own(lab):
-    holder, slurm = lab.holder(), {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
+    holder, slurm = lab.colleague(), {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
     assert "end with Slurm job 7" in lab.command("submit", "true", **slurm).stderr
     eventually(lambda: in_line(lab))
     for process in lab.detached():
@@ -369,6 +371,7 @@ def test_a_submitted_script_can_wait_for_its_own_jobs(lab):
     assert (lab.command("wait", outer).returncode, lab.states()) == (0, {1: "done", 2: "done"})
 
 
+@pytest.mark.slow
 def test_again_still_follows_a_job_that_has_not_ended(lab):
     [first] = lab.submit("sleep", "60")
     [second] = lab.submit("--after", first, "true")
@@ -398,7 +401,7 @@ def test_an_error_that_was_handled_is_not_the_cause(lab):
 
 
 def test_a_job_of_a_later_release_is_named_as_one(lab):
-    lab.holder()
+    lab.colleague()
     [id] = lab.submit("true")
     for process in lab.detached():
         process.kill()

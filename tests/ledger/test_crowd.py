@@ -6,6 +6,8 @@ import select
 import subprocess
 import sys
 
+import pytest
+
 from testbed.lab import TESTBED, eventually
 from testbed.standin import GiB
 
@@ -36,6 +38,7 @@ def check_clean(lab):
     lab.holder("count=8, timeout=0")
 
 
+@pytest.mark.slow
 def test_all_finish(build):
     lab = build(8)
     with crowd(lab, seconds=3) as jobs:
@@ -44,6 +47,7 @@ def test_all_finish(build):
     check_clean(lab)
 
 
+@pytest.mark.slow
 def test_holders_killed_at_random_leave_nothing(build):
     lab, chance = build(8, linger=0.15), random.Random(2)
     with crowd(lab, seconds=600) as jobs:

@@ -50,6 +50,7 @@ def record_of(lab):
     return path
 
 
+@pytest.mark.slow
 def test_a_holder_killed_at_any_system_call_leaves_nothing(build):
     lab = build(1)
     lab.holder("0.5")
@@ -69,6 +70,7 @@ number
     assert lab.files() == files
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_system_call_of_a_claim_leaves_nothing(build):
     lab = build(1)
     lab.holder("0.5")
@@ -96,6 +98,7 @@ len(outcomes)
     assert interrupts > 30
 
 
+@pytest.mark.slow
 def test_a_process_stopped_inside_the_lock_is_named(build):
     lab = build(1)
     holder, stuck = lab.holder("0.5"), lab.process()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed.soak import soak
+from testbed.soak import FAULTS, soak
 
 
 @pytest.mark.slow
@@ -10,9 +10,8 @@ def test_a_short_soak_finds_no_fault():
     result = soak("--processes", 60, "--grants", 400, "--seconds", 150)
     assert result["grants"] >= 400
     assert result["kills"] > 0
-    assert not any(
-        result[fault] for fault in ("over_admissions", "errors", "leaked", "memory_left")
-    )
+    assert result["parks"] > 0
+    assert not any(result[fault] for fault in FAULTS), result
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from gpusession import AcquireTimeoutError
-from testbed.lab import eventually
+from testbed.lab import eventually, needs_root
 from testbed.standin import GiB, Gpu, MiB
 
 from .conftest import Job, finish, start_low
@@ -23,7 +23,7 @@ def test_a_burst_of_normal_jobs_costs_a_low_one_a_single_park(build):
     [unstarted] = lab.submit("--priority", "low", "--mem", "20G", "true")
     assert lab.leases()[0]["can_park"]
 
-    urgent = lab.holder("label='urgent'")
+    urgent = lab.colleague("label='urgent'")
     assert "will be parked for it" in urgent.said
     assert lab.machine.used(0) == 0
     steps, [_, parked] = job.steps, lab.leases()
@@ -41,15 +41,27 @@ def test_a_burst_of_normal_jobs_costs_a_low_one_a_single_park(build):
     assert (lab.machine.parks, lab.history()[0]["parks"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_only_the_fewest_are_parked_and_only_if_that_helps(lab):
     jobs = {size: Job(lab, size) for size in ("4G", "5G", "9G")}
     ids = {size: start_low(lab, job, mem=size) for size, job in jobs.items()}
-    lab.holder("'4GiB'")
+    lab.colleague("'4GiB'")
     whole = lab.waiter()
     assert not whole.done(1)
     whole.kill()
-    lab.holder("'10GiB'")
+    lab.colleague("'10GiB'")
     assert [lab.states()[id] for id in ids.values()] == ["running", "running", "parked"]
+
+
+@needs_root
+def test_it_gives_way_to_another_user(lab):
+    start_low(lab, job := Job(lab))
+    colleague = lab.user(1001, umask=0o077)
+    colleague("dev = acquire()")
+    assert (lab.machine.used(0), lab.machine.parks) == (0, 1)
+    colleague("dev.release()")
+    lab.command("resume", 1)
+    job.check_runs()
 
 
 def test_park_and_resume_by_hand(lab):
@@ -57,7 +69,7 @@ def test_park_and_resume_by_hand(lab):
     job.check_runs()
     assert lab.command("park", id).returncode == 0
     assert (lab.machine.used(0), lab.states()[id]) == (0, "parked")
-    holder, waiter = lab.holder("timeout=0"), lab.waiter()
+    holder, waiter = lab.colleague("timeout=0"), lab.waiter()
     assert "ahead of all waiters" in lab.command("resume", id).stderr
     holder.kill()
     job.check_runs()
@@ -91,7 +103,7 @@ def test_its_processes_and_sub_leases_park_together_or_not_at_all(build, managed
         assert (done.returncode, "managed memory" in done.stderr) == (1, True)
     else:
         assert lab.machine.used(0) == 0
-        lab.holder("timeout=0").kill()
+        lab.colleague("timeout=0").kill()
         assert lab.command("resume", id).returncode == 0
     for job in jobs:
         job.check_runs()
@@ -114,6 +126,7 @@ def test_its_processes_and_sub_leases_park_together_or_not_at_all(build, managed
         ({}, [], 2**22, "of RAM"),
     ],
 )
+@pytest.mark.slow
 def test_where_it_cannot_be_parked_it_runs_on_and_says_why(build, machine, options, mebibytes, why):
     lab = build(Gpu(5000 * GiB), Gpu(5000 * GiB), **machine)
     id = start_low(lab, job := Job(lab, "job", mebibytes), *options, mem="1.0")
@@ -150,16 +163,17 @@ def test_run_is_not_parked_without_a_store_to_resume_it_from(lab):
     launcher = lab.process(prefix=(*RUN, "--priority", "low", *job.words, "--"))
     job.check_runs()
     with pytest.raises(AcquireTimeoutError):
-        lab.holder("timeout=1")
+        lab.colleague("timeout=1")
     assert "could not be resumed" in launcher.said
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "term", "cancel"])
+@pytest.mark.slow
 def test_a_parked_command_is_killed_and_its_handler_never_runs(lab, how):
     job = Job(lab, "job", 100, "handler")
     launcher = lab.process(prefix=(*RUN, "--priority", "low", *job.words, "--"))
     job.check_runs()
-    lab.holder()
+    lab.colleague()
     if how == "cancel":
         assert lab.command("cancel", 1).returncode == 0
     else:
@@ -172,6 +186,7 @@ def test_a_parked_command_is_killed_and_its_handler_never_runs(lab, how):
     assert lab.history()[0]["note"] == "It was ended while it was parked."
 
 
+@pytest.mark.slow
 def test_the_time_limit_counts_only_running_time(lab):
     [id] = lab.submit("--max-time", "3", *(job := Job(lab)).words)
     job.check_runs()
@@ -189,6 +204,7 @@ futures = [pool.submit(busy.main, *arguments) for arguments in {}]
 """
 
 
+@pytest.mark.slow
 def test_an_executors_tasks_give_way_and_come_back(build):
     lab = build(yama=True)
     jobs = [Job(lab, name) for name in "ab"]
@@ -196,7 +212,7 @@ def test_an_executors_tasks_give_way_and_come_back(build):
     caller(SWEEP.format([job.arguments for job in jobs]))
     for job in jobs:
         job.check_runs()
-    lab.holder().kill()
+    lab.colleague().kill()
     assert lab.machine.parks == 2
     for job in jobs:
         job.check_runs()
@@ -209,7 +225,7 @@ def test_parked_tasks_die_with_their_caller(lab):
     caller = lab.process()
     caller(SWEEP.format([(job := Job(lab)).arguments]))
     job.check_runs()
-    lab.holder()
+    lab.colleague()
     caller.kill()
     eventually(lambda: len(lab.leases()) == 1 and not lab.detached())
 
@@ -218,7 +234,7 @@ def test_simulated_jobs_are_parked_too(lab):
     lab.env["GPUSESSION_SIMULATE"] = "1x8GiB"
     [id] = lab.submit("--priority", "low", "sleep", "60")
     eventually(lab.leases)
-    lab.holder()
+    lab.colleague()
     assert lab.states()[id] == "parked"
 
 

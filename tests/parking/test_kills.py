@@ -58,12 +58,28 @@ def test_a_kill_at_any_step(build, victims, seed):
     check_resumed(lab, id, job)
 
 
+@pytest.mark.slow
+def test_a_kill_of_both_between_the_lock_and_the_checkpoint(lab):
+    [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
+    job.check_runs()
+    lab.process(prelude="from gpusession._cli import main\n").start(f"main(['park', '{id}'])")
+    [tracer] = eventually(lambda: helpers(lab, TRACER))
+    tracer.suspend()
+    time.sleep(0.5)  # The launcher gives its first order.
+    (launcher := tracer.parent()).suspend()
+    tracer.resume()
+    time.sleep(1)
+    for process in (tracer, launcher):
+        process.kill()
+    check_resumed(lab, id, job)
+
+
 def test_a_parked_run_outlives_its_launcher_and_a_sigcont(lab):
     job = Job(lab)
     run = sys.executable, "-m", "gpusession", "run", "--mem", "20G", "--priority", "low"
     launcher = lab.process(prefix=(*run, *job.words, "--"))
     job.check_runs()
-    urgent, steps = lab.holder(), job.steps
+    urgent, steps = lab.colleague(), job.steps
     launcher.kill()
     os.killpg(launcher.pid, signal.SIGCONT)
     urgent.kill()

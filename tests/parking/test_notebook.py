@@ -45,7 +45,7 @@ def value(kernel, code):
 
 def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, kernel):
     assert (lab.leases()[0]["can_park"], lab.machine.parks) == (True, 0)
-    urgent, later = lab.holder("label='urgent'"), lab.waiter()
+    urgent, later = lab.colleague("label='urgent'"), lab.waiter()
     assert lab.machine.used(0) == 0
     eventually(lambda: "parked" in [job["state"] for job in lab.history()])
 
@@ -73,7 +73,7 @@ def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, k
 
 
 def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
-    urgent, client = lab.holder(), kernel.client
+    urgent, client = lab.colleague(), kernel.client
     ask = {"reply": True, "timeout": 30}
     assert client.complete("tensor.", **ask)["content"]["matches"] == []
     assert not client.inspect("tensor", **ask)["content"]["found"]
@@ -106,6 +106,7 @@ def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
     ],
     ids=["thread", "task", "timer", "managed", "child"],
 )
+@pytest.mark.slow
 def test_one_that_might_use_the_gpu_is_not_parked(lab, kernel, code, why):
     kernel.run(code)
     waiter = lab.waiter()
@@ -114,6 +115,7 @@ def test_one_that_might_use_the_gpu_is_not_parked(lab, kernel, code, why):
     assert (why in said, waiter.done(), lab.machine.parks) == (True, False, 0)
 
 
+@pytest.mark.slow
 def test_it_is_not_parked_while_a_cell_runs_and_can_shut_down_when_it_is(lab, kernel):
     kernel.client.execute("time.sleep(4)")
     waiter = lab.waiter()
@@ -130,7 +132,7 @@ def test_in_ipythons_own_shell(lab):
         f"from IPython import InteractiveShell; shell = InteractiveShell.instance()\n"
         f"shell.run_cell({START!r}); None"
     )
-    urgent = lab.holder()
+    urgent = lab.colleague()
     assert shell("shell.run_cell('%%parked\\n6 * 7').result") == 42
     shell.wait_in_line("shell.run_cell('repr(tensor)').result")
     urgent.kill()
@@ -139,5 +141,5 @@ def test_in_ipythons_own_shell(lab):
 
 def test_elsewhere_it_is_refused_with_the_alternative(lab):
     with pytest.raises(InvalidRequestError, match="--priority low"):
-        lab.holder("park_after='15m'")
+        lab.colleague("park_after='15m'")
     assert lab.files() == []

@@ -111,3 +111,11 @@ def test_history_works_and_the_queue_says_that_it_does_not(desk):
     for command in (["submit", "--", *sleep], ["wait"]):
         done = desk.command(*command)
         assert (done.returncode, "does not work on Windows" in done.stderr) == (2, True)
+
+
+def test_parking_says_that_it_needs_linux(desk):
+    low = desk.command("run", "--priority", "low", "--", sys.executable, "-c", "pass")
+    assert (low.returncode, "parking needs Linux" in low.stderr) == (0, True)
+    for verb in ("park", "resume"):
+        done = desk.command(verb, 1)
+        assert (done.returncode, "Parking needs Linux" in done.stderr) == (2, True)
