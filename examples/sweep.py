@@ -5,6 +5,7 @@ It trains with CuPy on a GPU, and with NumPy on simulated GPUs:
     GPUSESSION_SIMULATE=2x24GiB python examples/sweep.py
 """
 
+import importlib
 import time
 from concurrent.futures import as_completed
 
@@ -16,11 +17,11 @@ import gpusession
 def train(rate):
     dev = gpusession.current()
     print(f"rate {rate:<6g} placed on GPU {dev.index} ({dev.name})", flush=True)
-    if dev.device == "cpu":
-        xp = numpy
-    else:
-        import cupy as xp
-    return fit_spiral(xp, rate)
+    return fit_spiral(array_module(), rate)
+
+
+def array_module():
+    return importlib.import_module("numpy" if gpusession.status().simulated else "cupy")
 
 
 def fit_spiral(xp, rate, seconds=2):
@@ -48,7 +49,8 @@ if __name__ == "__main__":
     print(
         f"{len(rates)} jobs that each want half a GPU, on {len(gpus)} x {gpus[0].name}", flush=True
     )
-    with gpusession.Executor(mem=0.5) as pool:
+    # With preload, the array library is imported once and not in every job.
+    with gpusession.Executor(mem=0.5, preload=[array_module().__name__]) as pool:
         jobs = {pool.submit(train, rate): rate for rate in rates}
         for job in as_completed(jobs):
             waiting = sum(not other.running() and not other.done() for other in jobs)

@@ -72,6 +72,9 @@ class Adapter:
     preallocates_by_gpu = False
     #: If only our hooks can cap it, a part of the name of a library that shows that it is loaded.
     library = ""
+    #: Whether it can be imported before its GPU is known, and what its first training step imports.
+    can_preload = True
+    first_step_imports: tuple[str, ...] = ()
 
     def __init__(self, ask: Callable[[Adapter], Cap | None], environment: Environment) -> None:
         self._ask = ask

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import connection
 from typing import Any, NoReturn
@@ -23,7 +23,9 @@ from .._gpu.machine import Machine
 from .._os.threads import Background
 from ..errors import AcquireTimeoutError, GpuSessionError, TaskTimeoutError
 from .family import GRACE, Family
+from .fork_server import ForkServer
 from .giving_way import GivingWay
+from .import_costs import PreloadAdvice
 from .messages import Answer, Ended, Ready, Refused, Returned, Waiting
 from .task import SETTLING_THREAD, Task
 from .task_log import TaskLog
@@ -39,9 +41,18 @@ _INTERRUPTED = "The task was ended by Ctrl-C."
 class Dispatcher:
     """Other threads may use its public methods and attributes. With no work it has no thread."""
 
-    def __init__(self, request: Request, most: int, max_time: float, *, progress: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        most: int,
+        max_time: float,
+        *,
+        progress: bool,
+        preload: Sequence[str],
+    ) -> None:
         self._request, self._most, self._show_progress = request, most, progress
-        self._max_time = max_time
+        self._max_time, self._preload = max_time, preload
+        self._is_closed = False
         self._lock = threading.RLock()
         self._pending: deque[Task] = deque()
         self._submitted = self._failed = 0
@@ -59,6 +70,8 @@ class Dispatcher:
         self._machine: Machine | None = None
         self._notice = Notice()
         self._progress: Any = None
+        self._server: ForkServer | None = None
+        self._advice = PreloadAdvice()
 
     def add(self, task: Task) -> None:
         with self._lock:
@@ -77,6 +90,13 @@ class Dispatcher:
             tasks = [*self._waiting, *self._pending]
         for task in tasks:
             task.future.cancel()
+
+    def close(self) -> None:
+        """No more tasks will come, so the fork server can end with the last one."""
+        with self._lock:
+            self._is_closed = True
+            if self._server and self._wakeup is None:
+                self._server.close()
 
     def is_own_thread(self) -> bool:
         return self._thread.is_current() or threading.current_thread() in self._settling
@@ -106,9 +126,14 @@ class Dispatcher:
         tasks = {t.worker.channel.fileno(): t for t in self._waiting + self._running if t.worker}
         left = [max(0.01, task.seconds_left) for task in self._running]
         left += [task.parking.pause for task in self._running if task.parking]
-        for fd in connection.wait([self._wakeup[0], *tasks], max(0, min([1.0, *left]))):
+        loading = (
+            [self._server.channel.fileno()] if self._server and self._server.is_loading else []
+        )
+        for fd in connection.wait([self._wakeup[0], *loading, *tasks], max(0, min([1.0, *left]))):
             assert isinstance(fd, int)
-            if fd not in tasks:
+            if self._server and fd in loading:
+                self._server.finish_loading()
+            elif fd not in tasks:
                 os.read(fd, 65536)
             elif worker := tasks[fd].worker:
                 self._hear(tasks[fd], worker)
@@ -140,7 +165,7 @@ class Dispatcher:
             self._fail_unstarted(GpuSessionError(_INTERRUPTED), lambda task: task.attempts > 0)
         while task := self._next_task():
             try:
-                task.worker = Worker(task.surroundings)
+                task.worker = Worker(task.surroundings, self._server)
             except OSError as error:
                 self._take_out_of_line(task)
                 # If we are out of processes or descriptors, the end of another worker may help.
@@ -165,6 +190,10 @@ class Dispatcher:
             room = min(_MOST_WAITING, self._most - len(self._running)) - len(self._waiting)
             if room <= 0 or not self._pending:
                 return None
+            if self._preload and self._server is None:
+                self._server = ForkServer(self._preload, self._pending[0].surroundings)
+            if self._server and self._server.is_loading:
+                return None
             self._waiting.append(self._pending.popleft())
             return self._waiting[-1]
 
@@ -183,6 +212,8 @@ class Dispatcher:
                 self._finish(task)
             elif isinstance(message, Answer):
                 task.summary, task.stop_at = message.summary, math.inf
+                if not self._preload:
+                    self._advice.count(message.seconds, message.imports)
                 # The future is settled once the process is gone, and its lease with it.
                 patience = _TO_EXIT if isinstance(message, Returned) else _TO_EXIT / 6
                 task.exit_by = min(task.exit_by or math.inf, time.monotonic() + patience)
@@ -323,6 +354,8 @@ class Dispatcher:
             ):
                 return False
             self._thread.retire()
+            if self._server and self._is_closed:
+                self._server.close()
             for fd in self._wakeup or ():
                 os.close(fd)
             progress, self._wakeup, self._progress = self._progress, None, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import importlib.util
 import math
 import os
 import sys
@@ -18,16 +19,17 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from typing_extensions import override
 
 from .._caps.frameworks import ADAPTERS
+from .._caps.import_hook import real_module
 from .._claim.process import PROCESS
 from .._claim.selecting import check_installed
 from .._core.durations import parse_duration
 from .._core.request import parse_count, parse_max_time, parse_request
-from ..errors import IncompatibleError
+from ..errors import IncompatibleError, InvalidRequestError
 from .dispatcher import Dispatcher
-from .naming import identity_of_call, name_of
-from .packing import Packer
+from .messages import Surroundings
+from .naming import Alias, identity_of_call, name_of
+from .packing import Packer, TaskPickler
 from .task import Task, TaskFuture
-from .worker import Surroundings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,6 +52,8 @@ class Executor(concurrent.futures.Executor):
         priority: With ``"low"``, its tasks wait behind every normal request.
         max_time: How long a task may run. After that it is ended, with `TaskTimeoutError`.
         progress: Show a progress bar on stderr.
+        preload: Modules, such as ``["torch"]``, that are imported once and not in every task.
+            They see the environment and the folder of the first `submit`.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Executor(concurrent.futures.Executor):
         priority: Literal["normal", "low"] = "normal",
         max_time: float | str | None = None,
         progress: bool = False,
+        preload: Iterable[str] | str | None = None,
     ) -> None:
         if os.name == "nt":  # Its workers are tied to their parent by pipes and process groups.
             raise IncompatibleError(
@@ -92,9 +97,16 @@ class Executor(concurrent.futures.Executor):
         check_installed(request)
         most = sys.maxsize if max_workers is None else parse_count("max_workers", max_workers)
         self._timeout = math.inf if request.timeout is None else request.timeout
-        self._dispatcher = Dispatcher(request, most, parse_max_time(max_time), progress=progress)
+        self._dispatcher = Dispatcher(
+            request,
+            most,
+            parse_max_time(max_time),
+            progress=progress,
+            preload=_parse_preload(preload),
+        )
+        weakref.finalize(self, self._dispatcher.close).atexit = False
         _dispatchers[self._dispatcher] = os.getpid()
-        self._request, self._packer = request, Packer()
+        self._request, self._packer = request, Packer(TaskPickler)
         self._surroundings: Surroundings | None = None
         self._callbacks = threading.RLock()
         self._closed = False
@@ -120,8 +132,9 @@ class Executor(concurrent.futures.Executor):
         self._surroundings = now
         Future.add_done_callback(future, lambda _: self._dispatcher.wake())
         deadline = time.monotonic() + self._timeout
-        identity = identity_of_call(self._request, now.folder, fn, (args, kwargs))
-        self._dispatcher.add(Task(future, name_of(fn), identity, call, now, deadline))
+        known = (fn.function, fn.arguments) if isinstance(fn, Alias) else (fn, (args, kwargs))
+        identity = identity_of_call(self._request, now.folder, *known)
+        self._dispatcher.add(Task(future, name_of(known[0]), identity, call, now, deadline))
         return future
 
     @override
@@ -142,6 +155,7 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard library. Ctrl-C while it waits ends the running tasks."""
         self._closed = True
+        self._dispatcher.close()
         if cancel_futures:
             self._dispatcher.cancel_all()
         if wait:
@@ -155,7 +169,28 @@ class Executor(concurrent.futures.Executor):
         traceback: TracebackType | None,
     ) -> None:
         self._closed = True
+        self._dispatcher.close()
         _wait_for(self._dispatcher, abort=isinstance(error, KeyboardInterrupt))
+
+
+def imported_frameworks() -> list[str]:
+    """What an integration preloads, unless it is told otherwise."""
+    return [name for name, kind in ADAPTERS.items() if kind.can_preload and real_module(name)]
+
+
+def _parse_preload(value: object) -> list[str]:
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    names: list[Any] = [] if value is None else list(value) if several else [value]  # type: ignore[call-overload]
+    for name in names:
+        if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))):
+            raise InvalidRequestError(
+                f"preload has {name!r}, which is not the name of a module.",
+                fix='Give a list of names, as in preload=["torch"].',
+            )
+        package = name.partition(".")[0]
+        if package not in sys.modules and importlib.util.find_spec(package) is None:
+            raise InvalidRequestError(f"preload names {name!r}, which is not installed.")
+    return names
 
 
 def _wait_for(dispatcher: Dispatcher, *, abort: bool = False) -> None:

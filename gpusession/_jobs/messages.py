@@ -2,18 +2,38 @@
 
 The launcher sends `Start`. The worker answers with any number of `Waiting`, and then with `Ready`
 or `Refused`. The launcher sends a `Call`, and the worker answers with `Returned` or `Raised`.
+
+To a fork server it sends `Preload`, which gets `Ready` or `Unsafe`. Each `Fork` and `Reap` then
+gets a `Number`.
 """
 
+import os
+import socket
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.model import Lease
 from .._core.request import Request
+from .._history.record import current_folder
 from .._os.descriptors import Descriptor
+
+
+class Surroundings(NamedTuple):
+    """What a worker takes over from its launcher, as it was at one moment."""
+
+    env: Mapping[str, str]
+    folder: str | None
+    path: list[str]
+    argv: list[str]
+
+    @staticmethod
+    def now(env: Mapping[str, str]) -> "Surroundings":
+        return Surroundings(dict(env), current_folder(), list(sys.path), list(sys.argv))
 
 
 class Message:
@@ -26,6 +46,8 @@ class Start(Message):
     request: Request | None
     path: list[str]
     argv: list[str]
+    #: The launcher's PID. It is not the parent of a worker that a fork server has started.
+    launcher: int
 
 
 @dataclass
@@ -56,6 +78,9 @@ class Call(Message):
 
 class Answer(Message):
     summary: Mapping[str, Any] = MappingProxyType({})
+    #: How long the call took, and how much of that went into importing each framework.
+    seconds = 0.0
+    imports: Mapping[str, float] = MappingProxyType({})
 
 
 class Returned(Answer):
@@ -78,6 +103,38 @@ class Refused(Raised):
 
 class Ended(Message):
     """The other side has gone."""
+
+
+@dataclass
+class Preload(Message):
+    modules: Sequence[str]
+    surroundings: Surroundings
+
+
+@dataclass
+class Unsafe(Message):
+    #: Why the server cannot be forked, as the end of a sentence.
+    why: str
+
+
+@dataclass
+class Fork(Message):
+    """The worker's three descriptors follow it, and then those that are to become `streams`."""
+
+    surroundings: Surroundings
+    streams: Sequence[int]
+
+
+@dataclass
+class Reap(Message):
+    pid: int
+
+
+@dataclass
+class Number(Message):
+    """A PID or an exit code. None if the fork has failed."""
+
+    value: int | None
 
 
 class Parcel:
@@ -108,10 +165,21 @@ class Channel(Connection):
     def __init__(self, fd: int) -> None:
         self.descriptor = Descriptor(int, fd)
         super().__init__(fd)
+        if sys.platform != "win32":  # The program may have set a default time-out for sockets.
+            os.set_blocking(fd, True)
 
-    def tell(self, message: Message) -> None:
+    def tell(self, message: Message, fds: Sequence[int] = ()) -> None:
         with suppress(OSError):  # The other side's death is seen at the next read.
             self.send(message)
+            if fds and sys.platform != "win32":
+                with self._socket() as duplicate:
+                    socket.send_fds(duplicate, [b"!"], fds)
+
+    def hear_descriptors(self) -> list[int]:
+        if sys.platform == "win32":
+            raise NotImplementedError
+        with self._socket() as duplicate:
+            return socket.recv_fds(duplicate, 1, 16)[1]
 
     def hear(self) -> Message:
         try:
@@ -121,6 +189,11 @@ class Channel(Connection):
         except (EOFError, OSError):
             return Ended()
         return message
+
+    def _socket(self) -> socket.socket:
+        duplicate = socket.socket(fileno=os.dup(self.fileno()))
+        duplicate.setblocking(True)
+        return duplicate
 
     def _close(self) -> None:
         """The descriptor is closed by its owner, and never by the garbage collector."""

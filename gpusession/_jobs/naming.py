@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import dropwhile, groupby, islice
 from typing import Any
 
@@ -20,6 +21,21 @@ _OWN_MODULE = r"(?!torch\.distributed|cProfile|pdb|debugpy|coverage|accelerate)[
 _PYTHONS = r"python|torchrun|accelerate|uv|conda|poetry|pixi"
 #: What a line does to its shell before its real work.
 PREPARATION = r"(cd|export|unset|set|(source|\.) \S*(activate|rc)|conda activate|module)( .*)?"
+
+
+@dataclass
+class Alias:
+    """A task of an integration. It is labelled and sized as the user's own call would be."""
+
+    run: functools.partial[Any]
+    function: Callable[..., Any]
+    arguments: object
+
+    def __call__(self) -> Any:
+        return self.run()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.run,)  # The worker needs nothing else.
 
 
 def label(words: Sequence[str]) -> str:

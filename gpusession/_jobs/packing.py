@@ -8,12 +8,26 @@ from typing import Any
 
 import cloudpickle
 
+from .._caps import console
+
 _LARGEST_PIECE = 2**20
 
 
 class Piece:
     def __init__(self, data: bytes) -> None:
         self.data = data
+
+
+class TaskPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
+            console.warn(
+                "This task gets a copy of an Optuna Trial. Unless the study is in a database, "
+                "the parameters that it chooses are never recorded. Use "
+                "gpusession.integrations.optuna.optimize() instead."
+            )
+        return super().reducer_override(thing)
 
 
 class Packer:

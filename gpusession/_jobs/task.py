@@ -16,8 +16,9 @@ from .._core.request import Identity
 from ..errors import GpuSessionError
 from .family import Family
 from .giving_way import GivingWay
+from .messages import Surroundings
 from .packing import Piece
-from .worker import Surroundings, Worker
+from .worker import Worker
 
 T = TypeVar("T")
 SETTLING_THREAD = "gpusession-result"

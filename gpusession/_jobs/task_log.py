@@ -52,8 +52,8 @@ class TaskLog:
             causes = ["own_out_of_memory"] * worker.raised.ran_out_of_memory + causes
             fields |= {**exit_fields(1), "cause": next(iter(causes), None)}
             fields["note"] = f"It raised {worker.raised.kind[:80]}."
-        else:
-            fields |= exit_fields(worker.child.wait(0) or 0)
+        elif (code := worker.child.wait(0)) is not None:
+            fields |= exit_fields(code)
         fields |= {"note": note} if note else {}
         record.finish(state or "failed", **fields)
 

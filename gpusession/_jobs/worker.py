@@ -7,15 +7,15 @@ import pickle
 import socket
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from .._core.request import Request
-from .._history.record import current_folder
 from .._os.descriptors import Descriptor
 from ..errors import GpuSessionError
 from .child import Child, ending
-from .messages import Call, Channel, Message, Parcel, Raised, Returned, Start
+from .fork_server import ForkedWorker, ForkServer
+from .messages import Call, Channel, Message, Parcel, Raised, Returned, Start, Surroundings
 from .packing import Piece
 
 
@@ -23,23 +23,10 @@ class RemoteTraceback(Exception):
     """Set as the cause of a task's exception, so that it prints with it."""
 
 
-class Surroundings(NamedTuple):
-    """What a worker takes over from its launcher, as it was at one moment."""
-
-    env: Mapping[str, str]
-    folder: str | None
-    path: list[str]
-    argv: list[str]
-
-    @staticmethod
-    def now(env: Mapping[str, str]) -> Surroundings:
-        return Surroundings(dict(env), current_folder(), list(sys.path), list(sys.argv))
-
-
 class Worker:
     """It starts Python at once, and claims when it is told to `begin`."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: Surroundings, server: ForkServer | None = None) -> None:
         self._surroundings = surroundings
         ours, theirs = socket.socketpair()
         with theirs:
@@ -52,7 +39,10 @@ class Worker:
                 self._descriptors.append(self._parcel.descriptor)
                 fds = theirs.fileno(), watched, self._parcel.descriptor.fd
                 env, folder = surroundings.env, surroundings.folder
-                self.child = Child.python("worker_main", fds, env=env, cwd=folder, pass_fds=fds)
+                forked = server.fork(fds, surroundings) if server else None
+                self.child: Child | ForkedWorker = forked or Child.python(
+                    "worker_main", fds, env=env, cwd=folder, pass_fds=fds
+                )
             except BaseException:
                 self._close()
                 raise
@@ -61,7 +51,8 @@ class Worker:
         self._answer: Returned | Raised | None = None
 
     def begin(self, request: Request | None) -> None:
-        self.channel.tell(Start(request, self._surroundings.path, self._surroundings.argv))
+        path, argv = self._surroundings.path, self._surroundings.argv
+        self.channel.tell(Start(request, path, argv, os.getpid()))
 
     def call(
         self, pieces: Iterable[Piece], *, with_channel: bool = False, token: str | None = None
@@ -97,7 +88,7 @@ class Worker:
         """After `end`: what the call returned. Raises what it raised, or what killed it."""
         answer, pid = self._answer, self.child.pid
         if answer is None:
-            how = ending(self.child.wait(0) or 0)
+            how = "has died" if (code := self.child.wait(0)) is None else ending(code)
             raise GpuSessionError(f"The task's process (pid {pid}) {how}.")
         if isinstance(answer, Returned):
             return pickle.loads(self._content)

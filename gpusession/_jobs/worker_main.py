@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from .._history.folder import JOB_VARIABLE, take_reports
 from .._os import processes
 from .._session import open_session
 from ..errors import GpuSessionError
+from .import_costs import ImportTimer
 from .messages import (
     Answer,
     Call,
@@ -55,15 +57,19 @@ class _RelayedNotice(Notice):
 class _Launcher(Caller):
     """Ctrl-Z stops the launcher alone, since its workers have process groups of their own."""
 
+    def __init__(self, notice: Notice, pid: int) -> None:
+        super().__init__(notice)
+        self._pid = pid
+
     def is_stopped(self) -> bool:
-        return processes.stat(os.getppid()).stopped
+        return processes.stat(self._pid).stopped
 
 
 def main(*fds: str) -> None:
     channel_fd, lifeline, parcel_fd = map(int, fds)
     for fd in (channel_fd, lifeline, parcel_fd):
         os.set_inheritable(fd, False)
-    _die_with_launcher(lifeline)
+    die_with_launcher(lifeline)
     faulthandler.enable()  # A crash then says where.
     PROCESS.is_worker = True
     tracing.allow_here_and_in_forks()
@@ -73,7 +79,7 @@ def main(*fds: str) -> None:
     if not isinstance(start, Start):
         return
     sys.path[:], sys.argv[:] = start.path, start.argv
-    launcher = _Launcher(_RelayedNotice(channel))
+    launcher = _Launcher(_RelayedNotice(channel), start.launcher)
     try:
         session = start.request and open_session(start.request, launcher)
         lease = PROCESS.state.lease
@@ -98,7 +104,7 @@ def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
     pid, grant = os.getpid(), PROCESS.state.grant
     os.environ.update({JOB_VARIABLE: call.token} if call.token else {})
     answer: Returned | Raised
-    failure = None
+    failure, began, timer = None, time.monotonic(), ImportTimer()
     try:
         function, args, kwargs = packing.unpack(parcel.take())
         first = [channel] if call.with_channel else []
@@ -108,6 +114,7 @@ def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:
             raise
         answer, content, failure = Raised(), _describe(error), error
     if os.getpid() == pid:
+        answer.seconds, answer.imports = time.monotonic() - began, timer.seconds
         for stream in (sys.stdout, sys.__stdout__):
             with suppress(BaseException):  # The task may have closed it, or put anything there.
                 stream.flush()  # type: ignore[union-attr]
@@ -157,7 +164,7 @@ def _describe(error: BaseException) -> bytes:
         return pickle.dumps((b"", text))
 
 
-def _die_with_launcher(lifeline: int) -> None:
+def die_with_launcher(lifeline: int) -> None:
     """Have the kernel kill our process group when the pipe closes. No thread has to be alive."""
     if sys.platform == "linux":
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())

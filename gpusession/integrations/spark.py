@@ -18,8 +18,8 @@ import cloudpickle
 from .. import _schedulers
 from .._claim.process import PROCESS
 from .._jobs import packing
-from .._jobs.messages import Channel, Ended, Message, Ready
-from .._jobs.worker import Surroundings, Worker
+from .._jobs.messages import Channel, Ended, Message, Ready, Surroundings
+from .._jobs.worker import Worker
 from .._schedulers.spark import AMOUNT, Spark
 from ..errors import GpuSessionError, InvalidRequestError
 

@@ -318,3 +318,21 @@ def test_a_job_that_has_shared_a_tensor_is_not_parked(build):
             torch.multiprocessing.reductions.reduce_tensor(tensor)
     """)
     assert "share GPU memory" in lab.command("park", 1).stderr
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_warm_start_is_capped_and_has_the_random_numbers_of_a_cold_one(lab, seeded):
+    (lab.folder / "model.py").write_text(IMPORT + "torch.manual_seed(1)" * seeded)
+    job = lab.process()
+    outcomes = job(f"""
+        sys.path.append({str(lab.folder)!r})
+        def task(_):
+            before = set(sys.modules)
+            from model import fill, torch
+            weight = torch.rand(1, requires_grad=True)
+            torch.optim.Adam([weight]).zero_grad()
+            return fill(), sorted(set(sys.modules) - before), weight.item()
+        list(gpusession.Executor("8GiB", preload=["torch", "model"]).map(task, range(3)))
+    """)
+    assert [outcome[:2] for outcome in outcomes] == [(7 * GiB, [])] * 3
+    assert (len({outcome[2] for outcome in outcomes}), job.said) == (1 if seeded else 3, "")

@@ -105,10 +105,9 @@ def test_run_and_executor(lab):
     limit = f"{lab.machine.uuids[0]}=4096M"
     show = ("sh", "-c", "echo $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT")
     assert lab.command("run", "--mps", "--mem", "4G", *show).stdout == f"{limit}\n"
-    assert (
-        lab.process()(f"gpusession.Executor('4G', mps=True).submit(lambda: {LIMIT}).result()")
-        == limit
-    )
+    for preload in (None, ["json"]):
+        pool = f"gpusession.Executor('4G', mps=True, preload={preload})"
+        assert lab.process()(f"{pool}.submit(lambda: {LIMIT}).result()") == limit
 
 
 def test_once_cuda_has_started_the_limit_cannot_be_set_or_changed(lab):

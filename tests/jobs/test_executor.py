@@ -13,6 +13,9 @@ from testbed.standin import GiB
 START = """
 from concurrent.futures import wait
 from gpusession import Executor
+if os.environ.get("WARM"):
+    import functools
+    Executor = functools.partial(Executor, preload="colorsys")
 
 def until(path):
     while not os.path.exists(path):
@@ -24,6 +27,13 @@ def with_a_child():
     subprocess.Popen(["sleep", "600"])
     time.sleep(600)
 """
+
+
+@pytest.fixture(params=["cold", pytest.param("warm", marks=pytest.mark.slow)])
+def build(build, request, monkeypatch):
+    """All that is promised of a task holds however it has started."""
+    monkeypatch.setenv("WARM", "yes" * (request.param == "warm"))
+    return build
 
 
 def alive(processes):

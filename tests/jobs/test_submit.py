@@ -174,7 +174,7 @@ def test_a_timeout_cancels_and_max_time_ends_the_whole_tree(lab):
 
 
 def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
-    session = lab.colleague("0.25")
+    session = lab.holder("0.25")
     script = f"(setsid sleep 600 &); env -i sleep 600 & {note(lab, 'up')}; wait"
     lines(lab, script, "true", options=("--mem", 0.75))
     eventually(lambda: noted(lab) and len(lab.history()) == 3)

@@ -22,6 +22,7 @@ class Jax(Adapter):
     name = "jax"
     title = "JAX"
     trigger = "jaxlib.xla_client"
+    first_step_imports = ("jaxlib.mlir.dialects.builtin", "jaxlib.mlir.dialects.mhlo")
 
     #: The cap that the pool was made under, if we were there.
     _made_under: int | None = None

@@ -37,6 +37,7 @@ class TensorFlow(Adapter):
     title = "TensorFlow"
     trigger = "tensorflow"
     library = "libtensorflow_framework"
+    first_step_imports = ("keras",)
 
     def settings(self, cap: Cap) -> dict[str, str]:
         return {_GROWTH: self.environment.original(_GROWTH) or "true"}

@@ -20,6 +20,7 @@ class Theano(Adapter):
     name = "theano"
     title = "Theano"
     trigger = "theano"
+    can_preload = False
 
     def before_import(self, cap: Cap, package: Sequence[str]) -> None:
         theirs = self.environment.original(_FLAGS) or ""

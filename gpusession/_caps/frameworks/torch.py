@@ -21,6 +21,7 @@ class Torch(Adapter):
     trigger = "torch"
     preallocates_by_gpu = True
     library = "libtorch_cuda"
+    first_step_imports = ("torch._dynamo",)  # Every optimizer does, and it takes seconds.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -1,0 +1,130 @@
+"""The process that imports modules once, and forks a worker for each task. It holds no lease."""
+
+import fcntl
+import gc
+import importlib
+import os
+import stat
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from .._caps import driver
+from .._caps.frameworks import ADAPTERS
+from . import worker_main
+from .messages import Channel, Fork, Number, Preload, Ready, Reap, Unsafe
+from .seeds import Seeds
+
+assert sys.platform == "linux"
+
+#: What every worker imports on its way to a task, and after it.
+_OURS = (
+    *("filelock", "gpusession._claim.lessons", "gpusession._history.record"),
+    *("gpusession._jobs.aftermath", "gpusession._jobs.packing"),
+)
+#: This allocator's thread starts again by itself in a fork.
+_HARMLESS_THREAD = "jemalloc_bg_thd"
+
+
+def main(*fds: str) -> None:
+    channel_fd, lifeline = map(int, fds)
+    for fd in (channel_fd, lifeline):
+        os.set_inheritable(fd, False)
+    worker_main.die_with_launcher(lifeline)
+    channel = Channel(channel_fd)
+    if not isinstance(preload := channel.hear(), Preload):
+        return
+    sys.path[:], sys.argv[:] = preload.surroundings.path, preload.surroundings.argv
+    seeds = Seeds()
+    with seeds.watching():
+        why = _import_all([*preload.modules, *_OURS])
+    for stream in filter(None, (sys.stdout, sys.stderr)):  # Or each worker would write it again.
+        stream.flush()
+    gc.freeze()  # A collection would copy every page, and take most of a worker's exit.
+    channel.tell(Unsafe(why) if why else Ready({}))
+    while isinstance(order := channel.hear(), Fork | Reap):
+        if isinstance(order, Reap):
+            channel.tell(Number(os.waitstatus_to_exitcode(os.waitpid(order.pid, 0)[1])))
+            continue
+        received, pid = channel.hear_descriptors(), None
+        with suppress(OSError):  # A cold start will meet the same error, and report it.
+            os.chdir(order.surroundings.folder or ".")
+            pid = os.fork()
+        if pid == 0:
+            os.close(lifeline)
+            seeds.renew()
+            _become_worker(order, received, preload.surroundings.env)
+            return
+        for fd in received:
+            os.close(fd)
+        channel.tell(Number(pid))
+
+
+def _become_worker(order: Fork, received: list[int], env_of_preload: Mapping[str, str]) -> None:
+    os.setsid()
+    for stream, fd in zip(order.streams, received[3:], strict=True):
+        os.dup2(fd, stream)
+        os.close(fd)
+    # Only the difference, so that what the imports have set is kept.
+    os.environ.update(order.surroundings.env.items() - env_of_preload.items())
+    for name in env_of_preload.keys() - order.surroundings.env.keys():
+        os.environ.pop(name, None)
+    worker_main.main(*map(str, received[:3]))
+
+
+def _import_all(modules: Sequence[str]) -> str | None:
+    """Gives the reason if this process must not be forked."""
+    files = _shared_files()
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except BaseException as error:
+            return f"importing {name} raised {error!r}"
+        for later in ADAPTERS[name].first_step_imports if name in ADAPTERS else ():
+            with suppress(Exception):  # Not every release has it.
+                importlib.import_module(later)
+        if driver.started():
+            return f"importing {name} starts CUDA"
+        if _has_threads():
+            return f"importing {name} leaves a thread running, which a fork would lose"
+        if opened := _shared_files() - files:
+            return f"importing {name} leaves {min(opened)} open, which the tasks would share"
+    return None
+
+
+def _has_threads() -> bool:
+    if not _other_threads():
+        return False
+    if (pid := os.fork()) == 0:  # OpenBLAS ends its threads for a fork, and starts them when used.
+        os._exit(0)
+    os.waitpid(pid, 0)
+    deadline = time.monotonic() + 0.5
+    while _other_threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return _other_threads()
+
+
+def _other_threads() -> bool:
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb") as name:
+            if name.read().strip() != _HARMLESS_THREAD.encode():
+                return True
+    return False
+
+
+def _shared_files() -> set[str]:
+    """Sockets, and files with a position that one task would move for all. A log is harmless."""
+    found = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            mode, appends = os.fstat(fd).st_mode, fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND
+            if stat.S_ISSOCK(mode) or (stat.S_ISREG(mode) and not appends):
+                found.add(os.readlink(f"/proc/self/fd/{fd}"))
+    return found - _mapped_files()
+
+
+def _mapped_files() -> set[str]:
+    """Python keeps a file open while it is mapped, as for a data set, but never reads from it."""
+    with open("/proc/self/maps", errors="replace") as maps:
+        return {line.split(maxsplit=5)[-1].rstrip("\n") for line in maps}
