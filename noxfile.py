@@ -88,7 +88,7 @@ for version in nox.project.python_versions(PROJECT):
                 "tests/jobs/test_executor.py",
                 "tests/jobs/test_submit.py",
             ]
-            pytest(session, "-n", "3", "-m", "", *files, python=home / "bin/python")
+            pytest(session, "-n", "3", *files, python=home / "bin/python")
 
 
 @nox.session(tags=["heavy"])
@@ -119,6 +119,13 @@ def legacy(session):
             session.run(*command, "--ignore-installed", env=env, external=True, silent=True)
     session.env.update(env)
     pytest(session, "-n", "2", "tests/frameworks/test_old_stacks.py")
+
+
+@nox.session(tags=["heavy"])
+def integrations(session):
+    """The real Optuna and Hydra, with Hydra's own suites for launchers."""
+    install(session, "test", "jax", "-e", ".[optuna,hydra]")
+    pytest(session, "-n", "3", "tests/integrations")
 
 
 @nox.session(tags=["heavy"])
@@ -195,7 +202,7 @@ def bench(session):
         "overhead",
         "queueing",
         "jobs",
-        *(["peers", "throughput", "sizing", "parking"] if cuda_major() else []),
+        *(["peers", "throughput", "sizing", "parking", "warm_starts"] if cuda_major() else []),
     ]
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)

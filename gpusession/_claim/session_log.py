@@ -30,7 +30,8 @@ class SessionLog:
         record, now = self._record_of(grant, lease), time.monotonic()
         state = "parked" if lease.record.parked else "running"
         if self._saved is None or state != record.fields["state"]:
-            record.save(state=state, **process_fields(lease.holder.pid))
+            parks = record.fields.get("parks", 0) + (state == "parked")
+            record.save(state=state, parks=parks, **process_fields(lease.holder.pid))
         elif self._saved != lease.summary() and now - self._saved_at > 10:
             record.save(state=state, **lease.summary())
         else:

@@ -17,6 +17,8 @@ from .child import Child
 
 #: Seconds in which a launcher takes an order up, unless it is stopped or gone.
 _TO_HEAR = 10
+#: Seconds for which `resume` waits for memory that is on its way back.
+_TO_RESTORE = 60
 
 
 def park(store: Store, id: int) -> str | None:
@@ -53,7 +55,7 @@ def resume(store: Store, id: int) -> Job:
         )
         lock.drop()
     while job.parking and not job.ended and orders.is_in_hand(store.folder, token):
-        if time.monotonic() > deadline and _has_left(job):
+        if time.monotonic() > deadline + (0 if _has_left(job) else _TO_RESTORE):
             break
         time.sleep(0.05)
         job = _read(store, id)

@@ -1,10 +1,13 @@
 """Parking a job: for a waiter if its priority is low, and whenever its owner asks."""
 
 import os
+import re
 import signal
 import sys
 import time
 from contextlib import suppress
+
+import psutil
 
 from .._caps import console
 from .._core.durations import show_duration
@@ -13,6 +16,7 @@ from .._history import jobs, orders
 from .._history.folder import StateFolder, StoreError
 from .._history.record import Record, process_fields
 from .._history.store import Store, update
+from .._os import processes
 from .._os.descriptors import Descriptor
 from .._parking.parker import Cargo, Parker, Way
 from .._parking.room import Room
@@ -143,6 +147,15 @@ class _Orphan(Parker):
         return [process.pid for process in self._family.members()]
 
 
+def _tracers_of(family: Family) -> list[Family]:
+    """Those of ours that hold it now. One may have taken over from the one that was recorded."""
+    statuses = b"".join(processes.read(member.pid, "status") for member in family.members())
+    pids = {int(pid) for pid in re.findall(rb"TracerPid:\s*([1-9][0-9]*)", statuses)}
+    return [
+        Family(pid) for pid in pids if b"_parking.tracer_main" in processes.read(pid, "cmdline")
+    ]
+
+
 def main(state: str, id: str, lock_fd: str) -> None:
     """Bring such a job back. It is a process of its own, since that may take hours."""
     if sys.platform != "linux":
@@ -155,12 +168,13 @@ def main(state: str, id: str, lock_fd: str) -> None:
         os.environ.update({name: value}) if value else os.environ.pop(name, None)
     machine, family = Machine(), Family(job.pid, job.pid_started, job.token)
     [lease] = (e for e in machine.ledger.read(machine.uuids).leases if e.id == job.parking["lease"])
-    earlier = job.parking["tracer"]
-    tracer = Family(earlier.get("pid"), earlier.get("pid_started"))
-    for process in tracer.members():
-        process.send_signal(signal.SIGUSR1)
-    while not tracer.is_gone():  # It finishes the step that it is at.
-        time.sleep(0.05)
+    first = job.parking["tracer"]
+    for tracer in [Family(first.get("pid"), first.get("pid_started")), *_tracers_of(family)]:
+        for process in tracer.members():
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGUSR1)
+        while not tracer.is_gone():  # It finishes the step that it is at.
+            time.sleep(0.05)
     orphan = _Orphan(Room(machine, lease, None), family, store.folder, job.token)
     orphan.cargo = Cargo(*job.parking["cargo"])
     fields: dict[str, object] = {"state": "running", "note": None, "parking": None}

@@ -51,7 +51,7 @@ class Entry(Generic[T]):
                 raise
             if isinstance(value, Waiter):
                 folder.stamp(self._record, value.turn)
-            if not self._is_listed():
+            if not self.is_listed():
                 self._make_fifo(folder)
             if isinstance(value, Lease) and self._byte_locks is None:
                 self._byte_locks = byte_locks.take(self.location, value.id, value.parts)
@@ -64,7 +64,7 @@ class Entry(Generic[T]):
                     found = folder.read(self._record, len(self._data) + 1)
             except OSError:
                 return False
-            return self._is_listed() and found == self._data
+            return self.is_listed() and found == self._data
 
     def wake(self) -> None:
         """End the sleep of a waiter in another thread."""
@@ -108,7 +108,7 @@ class Entry(Generic[T]):
                 self._fifo.close()
             self._closed = True
 
-    def _is_listed(self) -> bool:
+    def is_listed(self) -> bool:
         return self._fifo is not None and is_at(self._fifo.fd, self.location, self._file)
 
     def _make_fifo(self, folder: Folder) -> None:

@@ -76,6 +76,9 @@ class Gates:
                     return await _result(original(code, silent, **options))
             with self._session.in_use(by_its_user=False):
                 is_empty = not code.strip() and not options.get("user_expressions")
+                if is_empty and self._session.is_parked:  # IPython would run the user's hooks.
+                    count = self._shell.execution_count - 1
+                    return {"status": "ok", "execution_count": count, "user_expressions": {}}
                 if is_empty or self._session.come_back(wait=False):
                     return await _result(original(code, silent, **options))
             return self._error(GpuSessionError(_PARKED), show=False)

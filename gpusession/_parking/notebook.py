@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -106,7 +107,9 @@ class _Notebook:
         return not self.is_parked
 
     def _first_cell_has_ended(self) -> None:
-        if "first" in self.running:
+        # A magic such as %run has cells of its own, which end while the user's still goes on.
+        is_nested = any(f.f_code.co_name == "run_code" for f, _ in traceback.walk_stack(None))
+        if "first" in self.running and not is_nested:
             self.used_at = time.time()
             self.running.discard("first")
 
@@ -153,7 +156,7 @@ class _SessionParker(Parker):
             leases = self.lease.machine.ledger.read(self.lease.machine.uuids).leases
             if set(users) - {os.getpid()} or len(self.room.family(leases)) > 1:
                 raise Refusal("another of its processes uses the GPU")
-            if culprit := background.find(ipython()):
+            if culprit := background.find(ipython(), has_context=bool(users)):
                 raise Refusal(f"{culprit} might use the GPU")
             self._notebook.is_parked = self._has_begun = True
         # A collection could free a tensor, in any thread.

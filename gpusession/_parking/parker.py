@@ -57,6 +57,8 @@ class Parker:
         self._leaving: Offer | None = None
         self._taking: Way | None = None
         self._offering = threading.Lock()
+        #: Whether it has kept its room, since it was wanted back as its memory left.
+        self._has_kept_room = False
         self._refusals, self._next_try = 0, 0.0
         self.is_closed = False
 
@@ -99,6 +101,7 @@ class Parker:
         return self._thread is not None and self._thread.is_alive()
 
     def tick(self) -> None:
+        self.room.keep_listed(is_held=self.is_away)
         if self.is_away and (self.way_back() != self._taking or self._has_lost_its_tracer()):
             self.room.stop_waiting()
         is_ready = not self.is_away and not self.is_closed and time.monotonic() >= self._next_try
@@ -125,7 +128,7 @@ class Parker:
         while self._thread and self.is_away:
             self.room.stop_waiting()
             self._thread.join(0.05)
-        self.room.offer(None)
+        self.room.close()
 
     def come_back(self) -> Refusal | None:
         """Once it is wanted back and has room. Gives the reason if its restore fails."""
@@ -134,6 +137,9 @@ class Parker:
                 if self._has_lost_its_tracer():
                     self._take_over()
                 self._taking = way = self.way_back()
+                if way is None and self._has_kept_room:
+                    self.room.give_up()
+                self._has_kept_room = False
                 if way is None:
                     time.sleep(0.05)
                 elif self._regain(way):
@@ -153,13 +159,15 @@ class Parker:
         self._leaving = None
         if self.cargo:
             failure = self._undo() if refusal else self.come_back()
-        if self.tracer:
+        if self.tracer and not failure:
             self.tracer.close()
         self._refusals = self._refusals + 1 if refusal else 0
         if refusal:
             pause = math.inf if refusal.lasting else min(2**self._refusals, 60)
             self._next_try = time.monotonic() + pause
         self.end(failure or refusal, is_lost=failure is not None)
+        if self.tracer and failure:  # It holds the job until that has been killed.
+            self.tracer.close()
         self.cargo = None
 
     def _leave(self) -> None:
@@ -177,7 +185,8 @@ class Parker:
         self.cargo = self._check_held(cargo)
         self.commit(why)
         self.tracer.order("checkpoint")
-        if self.way_back() is not Way.FIRST:
+        self._has_kept_room = self.way_back() is Way.FIRST
+        if not self._has_kept_room:
             self.room.give_up()
 
     def _decide(self, folder: Folder) -> tuple[str, Cargo] | None:
@@ -282,6 +291,7 @@ class Parker:
             if not self.tracer.is_alive:
                 raise  # Another tracer will find out how far it came.
             return failure
+        self.room.settle()
         return None
 
     def _has_lost_its_tracer(self) -> bool:

@@ -18,6 +18,7 @@ from .._gpu.machine import Machine
 from .._ledger import records
 from .._ledger.entry import Entry
 from .._ledger.scan import Contents, scan
+from .._os import processes
 from .._os.native import Folder
 from ..errors import GpuSessionError, LedgerError
 
@@ -34,6 +35,11 @@ class Room:
         self._offer: Offer | None = None
         self._offered_at = 0.0
         self._return: _Return | None = None
+        #: While its budget is raised for a restore: what it was, and what it is.
+        self._raised: tuple[int, int] | None = None
+        #: The records that were last written for others, and the entries that are kept for them.
+        self._written: dict[str, Lease] = {}
+        self._kept: dict[str, Entry[Lease]] = {}
 
     def offer(self, offer: Offer | None, folder: Folder | None = None) -> None:
         """It has to be repeated every second. *folder* is given under the ledger's lock."""
@@ -83,8 +89,8 @@ class Room:
         def write(folder: Folder) -> None:
             for lease in reversed(self.family(scan(folder, self.machine.uuids).leases)):
                 if not lease.released:
-                    budget = lease.parts[self.card.uuid].budget
-                    self._write(folder, lease._replace(parked=Parked(time.time(), budget)))
+                    parked = Parked(time.time(), self._own_budget(lease))
+                    self._write(folder, lease._replace(parked=parked))
 
         self.machine.ledger.locked(write, deadline=None)
         self.machine.ledger.wake_lookouts()
@@ -104,6 +110,7 @@ class Room:
             ahead = [w.turn for w in contents.waiters if w.want.returning and w.want.low == low]
             earliest = min((w.turn for w in contents.waiters), default=time.time_ns())
             caller.turn = max(ahead) + 1000 if ahead else earliest - 10**8
+        self._raised = (lease.parked.budget, needed) if needed > lease.parked.budget else None
         self._return = _Return(self, lease)
         try:
             Wait(self._return, want, timeout, caller).until_granted()
@@ -119,12 +126,67 @@ class Room:
         uuid = self.card.uuid
         for lease in self.family(scan(folder, self.machine.uuids).leases):
             if lease.parked:
-                part = lease.parts[uuid]._replace(budget=lease.parked.budget)
+                # What it used beyond its budget must not look free while it is on its way back.
+                raised = self._raised if lease.id == self.id else None
+                part = lease.parts[uuid]._replace(
+                    budget=raised[1] if raised else lease.parked.budget
+                )
                 if room:
                     part = part._replace(outsiders=room.outsiders, measured=room.measured)
                 lease = lease._replace(parts={uuid: part}, released=False, parked=None)
                 self._write(folder, lease._replace(granted=time.time()))
                 folder.stamp(str(records.name_of(lease)))  # Its time away was not idle time.
+
+    def settle(self) -> None:
+        """After the restore, when NVML shows all that it uses."""
+
+        def write(folder: Folder) -> None:
+            for lease in self.family(scan(folder, self.machine.uuids).leases)[:1]:
+                part = lease.parts[self.card.uuid]._replace(budget=self._own_budget(lease))
+                self._write(folder, lease._replace(parts={self.card.uuid: part}))
+
+        with suppress(GpuSessionError):
+            if self._raised:
+                self.machine.ledger.locked(write, deadline=time.monotonic() + 5)
+        self._raised = None
+
+    def keep_listed(self, *, is_held: bool) -> None:
+        """A held process cannot register again after the ledger was deleted, and would so claim its
+        whole GPU. Its entry is kept for it, until it runs again and has replaced that.
+        """
+        for id, entry in list(self._kept.items()):
+            if not entry.is_listed() or _has_died(entry.value):
+                self._kept.pop(id).abandon()
+
+        def write(folder: Folder) -> None:
+            for lease in filter(self._is_missing, list(self._written.values())):
+                if lease.id not in self._kept:
+                    self._kept[lease.id] = Entry(self.machine.ledger.location, lease)
+                self._kept[lease.id].write(folder, lease)
+
+        if is_held and any(map(self._is_missing, list(self._written.values()))):
+            with suppress(GpuSessionError):
+                self.machine.ledger.locked(write, deadline=time.monotonic())
+                self.machine.ledger.wake_lookouts()
+        elif not is_held:
+            self._written.clear()
+
+    def close(self) -> None:
+        self.offer(None)
+        while self._kept:
+            self._kept.popitem()[1].abandon()
+
+    def _is_missing(self, lease: Lease) -> bool:
+        names, path = (
+            (records.name_of(lease), f"{lease.id}.json"),
+            self.machine.ledger.location.path,
+        )
+        return not all(os.path.exists(f"{path}/{name}") for name in names) and not _has_died(lease)
+
+    def _own_budget(self, lease: Lease) -> int:
+        budget = lease.parts[self.card.uuid].budget
+        is_raised = lease.id == self.id and self._raised and self._raised[1] == budget
+        return self._raised[0] if self._raised and is_raised else budget
 
     def _own(self, contents: Contents) -> Lease:
         for lease in contents.leases:
@@ -137,6 +199,11 @@ class Room:
             self._entry.write(folder, lease._replace(offer=None, idle_since=None))
         else:
             folder.write(f"{lease.id}.json", records.encode(lease), via=f"{lease.id}.tmp")
+            self._written[lease.id] = lease
+
+
+def _has_died(lease: Lease) -> bool:
+    return lease.holder is None or processes.stat(lease.holder.pid).gone
 
 
 class _Return(HeldLease):

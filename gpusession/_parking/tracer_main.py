@@ -124,7 +124,8 @@ class _Job:
         if not self.is_committed or not self._members:
             return
         self._hold.outlast_us(but=self._servers.values())  # A `SIGCONT` may have undone it.
-        new = (processes.pending_signals(p) - self._earlier.get(p, set()) for p in self._members)
+        vital = {self._members[0], *self._servers}  # A helper takes its signal when it runs again.
+        new = (processes.pending_signals(p) - self._earlier.get(p, set()) for p in vital)
         asked = _ENDING & set().union(*new)
         if asked or processes.stat(self._members[0]).gone:
             _say({"ended_by": min(asked, default=0)})
@@ -141,7 +142,8 @@ class _Job:
                 self._hold.take(pid)
 
     def _free_servers(self) -> None:
-        _send(signal.SIGCONT, self._servers.keys() & self._members)
+        # All of them: a group with one stopped process gets a hang-up if its launcher dies.
+        _send(signal.SIGCONT, self._hold.pids)
         self._hold.outlast_us(but=self._servers.values())
         for thread in self._servers.values():
             self._hold.let_go(thread)

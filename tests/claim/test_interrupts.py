@@ -71,6 +71,9 @@ def check(before, error):
         assert mine.memory == dev.memory and dev.memory - GiB <= cap < dev.memory, where
         dev.release()
     now = traces()
+    if now != before:  # A thread whose start was cut short cannot be waited for.
+        time.sleep(0.5)
+        now = traces()
     assert now == before, (where, {key: now[key] for key in now if now[key] != before[key]})
     acquire(0.25, timeout=0).release()  # The ledger's lock is free.
 

@@ -49,7 +49,6 @@ class TestBatches(suites.BatchedSweeperTestSuite):
     pass
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("simulated")
 @pytest.mark.parametrize(("task_launcher_cfg", "extra_flags"), [({}, list(SWEEP))])
 class TestIntegration(suites.IntegrationTestSuite):
@@ -76,7 +75,7 @@ def test_each_job_has_a_process_and_a_lease_and_a_failure_costs_no_other(lab):
     assert (done.returncode, len({pid for *_, pid in ran}), lab.machine.refusals) == (1, 3, 0)
     assert "Job #1 has failed: OutOfMemoryError" in done.stdout
     assert "Job #2 has failed: GpuSessionError" in done.stdout
-    assert "need(config.size)" in done.stderr
+    assert ", in train\n" in done.stderr
     assert [(job["label"], job["state"]) for job in lab.history()] == [
         ("train", state) for state in ("done", "failed", "failed", "done", "done")
     ]

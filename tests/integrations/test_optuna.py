@@ -95,7 +95,7 @@ def test_an_uncaught_error_is_raised_and_no_more_trials_start(job):
         ("lambda t: t.number == 2 and t.study.stop() or 0", 3),
         ("lambda t: t.number == 2 and study.stop() or 0", 3),
         ("lambda t: 0, callbacks=[lambda study, t: t.number == 1 and study.stop()]", 2),
-        ("lambda t: time.sleep(4) or 0, timeout='4s'", 1),
+        ("lambda t, end=time.time() + 13: time.sleep(end - time.time()) or 0, timeout='12s'", 1),
         ("lambda t: 0, n_trials=0", 0),
     ],
 )
@@ -120,7 +120,7 @@ def test_a_request_that_cannot_fit_makes_no_trial(job):
 def test_ctrl_c_leaves_no_trial_running_and_no_lease(lab, job):
     job.start("""
         try:
-            optimize(study, lambda trial: print("begun", file=sys.stderr) or time.sleep(600), mem=0.5)
+            optimize(study, lambda _: print("begun", file=sys.stderr) or time.sleep(600), mem=0.5)
         except KeyboardInterrupt:
             pass
         states(), threading.active_count()
@@ -148,7 +148,8 @@ def test_the_callers_frameworks_are_preloaded_and_a_trial_can_be_copied_and_save
         import copy, jax, pickle
         def objective(trial):
             x = copy.deepcopy({"trial": trial})["trial"].suggest_float("x", 1, 2)
-            return "jax" in sys.modules and pickle.loads(pickle.dumps(trial)).suggest_float("x", 1, 2)
+            assert "jax" in sys.modules
+            return pickle.loads(pickle.dumps(trial)).suggest_float("x", 1, 2)
         optimize(study, objective, 1)
         study.best_value == study.best_params["x"]
     """)

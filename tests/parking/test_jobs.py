@@ -221,6 +221,22 @@ def test_an_executors_tasks_give_way_and_come_back(build):
     assert [(job["state"], job["parks"]) for job in lab.history()[:2]] == [("done", 1)] * 2
 
 
+@pytest.mark.slow
+def test_a_parked_task_comes_back_after_the_ledger_was_deleted(lab):
+    lab.process()(SWEEP.format([(job := Job(lab)).arguments]))
+    job.check_runs()
+    urgent = lab.colleague()
+    for file in list(lab.ledger.iterdir()):
+        file.unlink(missing_ok=True)
+    eventually(lambda: any(lease["parked_seconds"] for lease in lab.leases()))
+    urgent.kill()
+    job.check_runs()
+    time.sleep(2)  # Its own entry takes the place of the one that was kept for it.
+    assert [lease["label"] is not None for lease in lab.leases()] == [True]
+    (lab.folder / "stop").touch()
+    eventually(lambda: not lab.leases())
+
+
 def test_parked_tasks_die_with_their_caller(lab):
     caller = lab.process()
     caller(SWEEP.format([(job := Job(lab)).arguments]))

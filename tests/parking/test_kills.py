@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shlex
 import signal
 import sys
 import time
@@ -86,6 +87,46 @@ def test_a_parked_run_outlives_its_launcher_and_a_sigcont(lab):
     time.sleep(0.5)
     assert (job.steps, lab.history()[0]["state"]) == (steps, "parked")
     check_resumed(lab, 1, job)
+
+
+@pytest.mark.slow
+def test_run_under_a_shell_gets_no_hang_up_when_its_tracer_and_then_itself_are_killed(lab):
+    words = [sys.executable, "-m", "gpusession", "run", "--mem", "20G", *(job := Job(lab)).words]
+    shell = lab.process()
+    pid = shell(f"import subprocess; subprocess.Popen({words}, preexec_fn=os.setpgrp).pid")
+    job.check_runs()
+    lab.command("park", 1)
+    helpers(lab, TRACER)[0].kill()
+    time.sleep(3)
+    os.kill(pid, signal.SIGKILL)
+    time.sleep(0.5)
+    check_resumed(lab, 1, job)
+    lab.command("cancel", 1)
+
+
+def test_what_it_uses_beyond_its_budget_is_kept_for_its_restore(lab):
+    [id] = lab.submit("--mem", "1G", *(job := Job(lab, "job", 2000)).words)
+    job.check_runs()
+    lab.command("park", id)
+    holder, waiter = lab.colleague(), lab.waiter("'22GiB'")
+    lab.command("resume", id)
+    (tracer := helpers(lab, TRACER)[0]).suspend()  # As if the restore took long.
+    holder.kill()
+    assert not waiter.done(2)
+    tracer.resume()
+    job.check_runs()
+    eventually(lambda: [lease["memory"] for lease in lab.leases()] == [GiB])
+
+
+@pytest.mark.slow
+def test_a_signal_to_a_helper_does_not_end_a_parked_job(lab):
+    line = f"sleep 600 & {shlex.join((job := Job(lab)).words)}; true"
+    [id] = lab.submit("--mem", "20G", "sh", "-c", line)
+    job.check_runs()
+    lab.command("park", id)
+    lab.detached("sleep")[0].terminate()
+    time.sleep(1)
+    check_resumed(lab, id, job)
 
 
 def test_an_orphan_can_be_cancelled(lab):

@@ -1,5 +1,7 @@
 """``park_after`` in a real Jupyter kernel, and in IPython's own shell."""
 
+import contextlib
+
 import psutil
 import pytest
 
@@ -47,7 +49,7 @@ def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, k
     assert (lab.leases()[0]["can_park"], lab.machine.parks) == (True, 0)
     urgent, later = lab.colleague("label='urgent'"), lab.waiter()
     assert lab.machine.used(0) == 0
-    eventually(lambda: "parked" in [job["state"] for job in lab.history()])
+    eventually(lambda: ("parked", 1) in [(j["state"], j["parks"]) for j in lab.history()])
 
     def interrupt(message):
         if message["msg_type"] == "display_data":
@@ -97,6 +99,16 @@ def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
         ("task = asyncio.create_task(asyncio.sleep(99))", "asyncio task"),
         ("asyncio.get_running_loop().call_later(99, print)", "a timer"),
         ("cuda.managed(MiB)", "managed memory"),
+        ("import _thread; _thread.start_new(lambda: time.sleep(99), ())", "one of its threads"),
+        (
+            "from IPython.lib import backgroundjobs\n"
+            "backgroundjobs.BackgroundJobManager().new(time.sleep, 99)",
+            "its thread",
+        ),
+        ("import signal; signal.alarm(999)", "its alarm"),
+        ("server = await asyncio.start_server(print, '127.0.0.1')", "a server"),
+        ("get_ipython().kernel.control_handlers['comm_msg'] = print", "its editor"),
+        ("child = subprocess.Popen(['cat'], stdin=-1)", "its child process"),
         (
             "code = 'from testbed.standin import cuda; cuda.context(); print(1); input()'\n"
             "child = subprocess.Popen([sys.executable, '-uc', code], stdin=-1, stdout=-1)\n"
@@ -104,7 +116,7 @@ def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
             "another of its processes",
         ),
     ],
-    ids=["thread", "task", "timer", "managed", "child"],
+    ids=lambda text: text[:20],
 )
 @pytest.mark.slow
 def test_one_that_might_use_the_gpu_is_not_parked(lab, kernel, code, why):
@@ -124,6 +136,23 @@ def test_it_is_not_parked_while_a_cell_runs_and_can_shut_down_when_it_is(lab, ke
     kernel.client.shutdown()
     eventually(lambda: not kernel.manager.is_alive())
     assert len(lab.leases()) == 1
+
+
+def test_a_cell_inside_the_first_one_does_not_end_that(lab):
+    (lab.folder / "setup.ipy").write_text(START)
+    with contextlib.closing(Kernel(lab)) as kernel:
+        kernel.client.execute(f"%run {lab.folder}/setup.ipy\ntime.sleep(4); cuda.synchronize()")
+        eventually(lambda: lab.machine.used(0))
+        waiter = lab.waiter()
+        assert not waiter.done(2)
+        assert waiter.result() == 0
+
+
+def test_an_empty_request_runs_none_of_the_users_hooks(lab, kernel):
+    kernel.run("get_ipython().events.register('post_execute', lambda: cuda.synchronize())")
+    lab.colleague()
+    reply = kernel.client.execute("", silent=True, reply=True, timeout=30)
+    assert reply["content"]["status"] == "ok"
 
 
 def test_in_ipythons_own_shell(lab):
