@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from .._caps import driver
 from .._caps.frameworks import ADAPTERS
-from . import worker_main
+from . import quick_exit, worker_main
 from .messages import Channel, Fork, Number, Preload, Ready, Reap, Unsafe
 from .seeds import Seeds
 
@@ -39,9 +39,8 @@ def main(*fds: str) -> None:
     seeds = Seeds()
     with seeds.watching():
         why = _import_all([*preload.modules, *_OURS])
-    for stream in filter(None, (sys.stdout, sys.stderr)):  # Or each worker would write it again.
-        stream.flush()
-    gc.freeze()  # A collection would copy every page, and take most of a worker's exit.
+    quick_exit.flush(files := quick_exit.writable_files())  # Or each worker would write it again.
+    gc.freeze()  # A collection in a worker would copy every page.
     channel.tell(Unsafe(why) if why else Ready({}))
     while isinstance(order := channel.hear(), Fork | Reap):
         if isinstance(order, Reap):
@@ -55,7 +54,7 @@ def main(*fds: str) -> None:
             os.close(lifeline)
             seeds.renew()
             _become_worker(order, received, preload.surroundings.env)
-            return
+            quick_exit.leave(files)
         for fd in received:
             os.close(fd)
         channel.tell(Number(pid))

@@ -36,6 +36,12 @@ def build(build, request, monkeypatch):
     return build
 
 
+def descendants(job):
+    """But for the fork server, if there is one."""
+    found = psutil.Process(job.pid).children(recursive=True)
+    return [p for p in found if p.ppid() != job.pid or "fork_server" not in " ".join(p.cmdline())]
+
+
 def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
@@ -115,12 +121,12 @@ def test_ten_thousand_tasks_are_a_few_processes_and_can_be_cancelled(build):
     eventually(
         lambda: job("sum(f.running() for f in futures)") == 2 and len(lab.status()["queue"]) == 4
     )
-    assert len(psutil.Process(job.pid).children()) == 6
+    assert len(descendants(job)) == 6
     assert job("sum(future.cancel() for future in futures)") == 9998
     eventually(lambda: not lab.status()["queue"])
     gate.touch()
     assert job("len(wait(futures).done)") == 10_000
-    assert lab.leases() == psutil.Process(job.pid).children() == []
+    assert lab.leases() == descendants(job) == []
 
 
 def test_max_workers(build):
@@ -130,7 +136,7 @@ def test_max_workers(build):
         START + "pool = Executor(0.1, 1, 2); [pool.submit(time.sleep, 600) for _ in range(5)]; None"
     )
     eventually(lambda: len(lab.leases()) == 2)
-    assert len(psutil.Process(job.pid).children()) == 2
+    assert len(descendants(job)) == 2
 
 
 @pytest.mark.parametrize("ending", ["interrupt in the block", "interrupt at its end", "kill"])
@@ -150,7 +156,7 @@ with Executor(0.5) as pool:
 """
     )
     family = psutil.Process(job.pid).children
-    eventually(lambda: len(family(recursive=True)) == 9 and len(lab.leases()) == 2)
+    eventually(lambda: len(descendants(job)) == 9 and len(lab.leases()) == 2)
     workers = [p for p in family(recursive=True) if "puppet.py" not in " ".join(p.cmdline())]
     if ending == "kill":
         job.kill()
@@ -237,6 +243,7 @@ def test_a_task_runs_with_what_there_was_at_submit(build):
     assert lab.process()(f"""{START}
 def look(config, same, *, again):
     started_with = b"RATE=%d" % config["lr"] in open("/proc/self/environ", "rb").read()
+    started_with |= bool(os.environ["WARM"])  # A fork has the environment of the preload there.
     folder = os.path.basename(os.getcwd())
     return config["lr"], os.environ["RATE"], folder, rate, started_with and config is same is again
 config, futures = {{}}, []

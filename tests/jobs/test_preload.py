@@ -1,5 +1,6 @@
 """Warm starts. `test_executor` also runs each of its own tests with one."""
 
+import gzip
 import signal
 
 import psutil
@@ -149,19 +150,21 @@ def test_ctrl_c_does_not_wait_for_a_slow_import(lab):
     assert not alive(servers)
 
 
-def test_a_task_writes_where_its_caller_does_and_files_are_flushed_at_its_exit(lab):
+def test_a_task_writes_where_its_caller_does_and_its_exit_loses_nothing(lab):
     caller(lab, "print('imported')")(f"""
         def task():
-            sys.kept = open("unclosed", "w"); sys.kept.write("whole")
-            print("from the task")
+            import atexit, gzip
+            sys.kept = gzip.open("unclosed", "wt"); sys.kept.write("whole")
+            threading.Timer(0.2, print, ["thread"]).start()
+            atexit.register(print, "handler")
         os.chdir({str(lab.folder)!r})
         with Executor(preload="heavy") as pool:
             pool.submit(int).result()
             os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 1)
             pool.submit(task).result()
     """)
-    written = [(lab.folder / name).read_text() for name in ("output", "unclosed")]
-    assert written == ["from the task\n", "whole"]
+    assert (lab.folder / "output").read_text() == "thread\nhandler\n"
+    assert gzip.decompress((lab.folder / "unclosed").read_bytes()) == b"whole"
 
 
 @pytest.mark.parametrize(("work", "times"), [(0, 1), (1.5, 0)])
