@@ -211,5 +211,5 @@ def bench(session):
 @nox.session
 def gpu(session):
     """The real thing. GPU 0 must be idle and have 24 GiB or more."""
-    install_for_gpu(session, "transformers", "accelerate", "lightning")
+    install_for_gpu(session, "transformers", "accelerate", "lightning", "optuna")
     pytest(session, "-s", "tests/real_gpu")

@@ -155,6 +155,17 @@ class Adapter:
         # Under MPS the driver's figure is this process's own, and also counts other libraries.
         return min(free, card[0]) if cap.hard else free, total
 
+    def preferences(self) -> dict[str, Any]:
+        """Its global settings that change results, and that a script makes at its top."""
+        return {}
+
+    def set_preference(self, name: str, value: Any) -> None:
+        raise NotImplementedError
+
+    def on_host(self, thing: Any) -> Any:
+        """A copy of one of its arrays that can be unpickled without CUDA. None for other things."""
+        return None
+
     def free_cache(self) -> None:
         """Give unused memory back to the driver."""
 

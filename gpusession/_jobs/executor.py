@@ -19,7 +19,6 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from typing_extensions import override
 
 from .._caps.frameworks import ADAPTERS
-from .._caps.import_hook import real_module
 from .._claim.process import PROCESS
 from .._claim.selecting import check_installed
 from .._core.durations import parse_duration
@@ -171,11 +170,6 @@ class Executor(concurrent.futures.Executor):
         self._closed = True
         self._dispatcher.close()
         _wait_for(self._dispatcher, abort=isinstance(error, KeyboardInterrupt))
-
-
-def imported_frameworks() -> list[str]:
-    """What an integration preloads, unless it is told otherwise."""
-    return [name for name, kind in ADAPTERS.items() if kind.can_preload and real_module(name)]
 
 
 def _parse_preload(value: object) -> list[str]:

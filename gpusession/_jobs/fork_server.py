@@ -63,9 +63,13 @@ class ForkServer:
         return self._ask(Reap(pid))
 
     def close(self) -> None:
-        child, self._child, self.is_loading = self._child, None, False
+        child, self._child = self._child, None
+        patience, self.is_loading = 0 if self.is_loading else 2, False
         if child and os.getpid() == self._launcher:
-            system.kill_group(child.pid)  # Its workers have groups of their own.
+            self.channel.descriptor.close()
+            child.wait(patience)  # It runs the exit handlers of its modules.
+            if child.wait(0) is None:
+                system.kill_group(child.pid)  # Its workers have groups of their own.
             child.wait(None)
         for descriptor in self._descriptors:
             descriptor.close()

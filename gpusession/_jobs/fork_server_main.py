@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -39,6 +40,8 @@ def main(*fds: str) -> None:
     seeds = Seeds()
     with seeds.watching():
         why = _import_all([*preload.modules, *_OURS])
+    added = [entry for entry in sys.path if entry not in preload.surroundings.path]
+    first = sys.path[: next((n for n, e in enumerate(sys.path) if e not in added), 0)]
     quick_exit.flush(files := quick_exit.writable_files())  # Or each worker would write it again.
     gc.freeze()  # A collection in a worker would copy every page.
     channel.tell(Unsafe(why) if why else Ready({}))
@@ -53,23 +56,28 @@ def main(*fds: str) -> None:
         if pid == 0:
             os.close(lifeline)
             seeds.renew()
-            _become_worker(order, received, preload.surroundings.env)
+            _take_over(order, received[3:], preload.surroundings.env)
+            worker_main.serve(received[0], received[1], received[2], (first, added[len(first) :]))
             quick_exit.leave(files)
         for fd in received:
             os.close(fd)
         channel.tell(Number(pid))
+    quick_exit.leave(files)
 
 
-def _become_worker(order: Fork, received: list[int], env_of_preload: Mapping[str, str]) -> None:
+def _take_over(order: Fork, streams: list[int], env_of_preload: Mapping[str, str]) -> None:
+    """In the fork: what a cold start would have from its launcher."""
     os.setsid()
-    for stream, fd in zip(order.streams, received[3:], strict=True):
+    # What they clear away, such as a module's temporary folder, is the later tasks' too.
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        finalizer.detach()
+    for stream, fd in zip(order.streams, streams, strict=True):
         os.dup2(fd, stream)
         os.close(fd)
     # Only the difference, so that what the imports have set is kept.
     os.environ.update(order.surroundings.env.items() - env_of_preload.items())
     for name in env_of_preload.keys() - order.surroundings.env.keys():
         os.environ.pop(name, None)
-    worker_main.main(*map(str, received[:3]))
 
 
 def _import_all(modules: Sequence[str]) -> str | None:

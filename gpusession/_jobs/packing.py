@@ -1,9 +1,11 @@
 """A call, pickled as it is when it is submitted. Calls that have large data in common share it."""
 
 import io
+import marshal
 import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +23,8 @@ class Piece:
 class TaskPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
+        if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks and JITs need.
+            return marshal.loads, (marshal.dumps(thing),)
         if kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
             console.warn(
                 "This task gets a copy of an Optuna Trial. Unless the study is in a database, "

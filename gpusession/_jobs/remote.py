@@ -3,16 +3,20 @@
 import io
 import os
 import pickle
+import pkgutil
 import socket
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, ClassVar
 
 import cloudpickle
 
+from .._claim.process import PROCESS
 from ..errors import GpuSessionError
 from .messages import Channel, Message
+from .packing import TaskPickler
 
 
 @dataclass
@@ -46,14 +50,16 @@ class Remote:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._ask(self._path, (args, kwargs))
 
-    def __deepcopy__(self, memo: object) -> "Remote":
+    def __deepcopy__(self, memo: object = None) -> "Remote":
         return self
+
+    __copy__ = __deepcopy__
 
     def _ask(self, path: tuple[str, ...], call: object) -> Any:
         answer = None
         if Remote._channel and Remote._pid == os.getpid():
             with Remote._lock:
-                Remote._channel.tell(Pickled(cloudpickle.dumps((path, call))))
+                Remote._channel.tell(Pickled(dumps_for_launcher((path, call))))
                 answer = Remote._channel.hear()
         if not isinstance(answer, Pickled):
             raise GpuSessionError(
@@ -69,7 +75,7 @@ def dumps(thing: Any, staying: Mapping[str, Any]) -> bytes:
     """Pickle *thing*, with a `Remote` in the place of each object that is *staying*."""
     names = {id(value): name for name, value in staying.items()}
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class Pickler(TaskPickler):
         def reducer_override(self, part: Any) -> Any:
             if id(part) in names:
                 return Remote, (names[id(part)],)
@@ -77,6 +83,29 @@ def dumps(thing: Any, staying: Mapping[str, Any]) -> bytes:
 
     Pickler(data := io.BytesIO()).dump(thing)
     return data.getvalue()
+
+
+def dumps_for_launcher(thing: Any) -> bytes:
+    """An array would start CUDA in the launcher, which would then stand in its own tasks' way."""
+    adapters = PROCESS.pin.caps.imported()
+
+    class Pickler(TaskPickler):
+        def reducer_override(self, part: Any) -> Any:
+            for adapter in adapters:
+                if (copy := adapter.on_host(part)) is not None:
+                    return _itself, (copy,)
+            # A copy would be unequal to the last task's, as among a parameter's choices.
+            is_of_script = type(part) is FunctionType and part.__module__ == "__main__"
+            if is_of_script and part.__qualname__.isidentifier():
+                return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
+            return super().reducer_override(part)
+
+    Pickler(data := io.BytesIO()).dump(thing)
+    return data.getvalue()
+
+
+def _itself(thing: Any) -> Any:
+    return thing
 
 
 def answer(question: Pickled, staying: Mapping[str, Any]) -> Pickled:

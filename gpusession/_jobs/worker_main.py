@@ -67,6 +67,13 @@ class _Launcher(Caller):
 
 def main(*fds: str) -> None:
     channel_fd, lifeline, parcel_fd = map(int, fds)
+    serve(channel_fd, lifeline, parcel_fd, path_around=([], []))
+
+
+def serve(
+    channel_fd: int, lifeline: int, parcel_fd: int, path_around: tuple[list[str], list[str]]
+) -> None:
+    """*path_around* is what preloaded modules have put before `sys.path`, and after it."""
     for fd in (channel_fd, lifeline, parcel_fd):
         os.set_inheritable(fd, False)
     die_with_launcher(lifeline)
@@ -78,7 +85,7 @@ def main(*fds: str) -> None:
     start = channel.hear()
     if not isinstance(start, Start):
         return
-    sys.path[:], sys.argv[:] = start.path, start.argv
+    sys.path[:], sys.argv[:] = [*path_around[0], *start.path, *path_around[1]], start.argv
     launcher = _Launcher(_RelayedNotice(channel), start.launcher)
     try:
         session = start.request and open_session(start.request, launcher)

@@ -4,10 +4,11 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, cast
 
 from hydra.core.singleton import Singleton
 from hydra.core.utils import (
@@ -19,30 +20,28 @@ from hydra.core.utils import (
     setup_globals,
 )
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from .._jobs.executor import Executor, imported_frameworks
+from .._caps import console
+from .._jobs import preferences
+from .._jobs.executor import Executor
 from .._jobs.naming import Alias
+from .._jobs.remote import dumps_for_launcher
 
 __all__: list[str] = []
 
 _log = logging.getLogger(__name__)
+_PIN = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+#: The attribute in which a job's error carries Hydra's own record of that job.
+_JOB = "_gpusession_job"
 
 
 class Sweep:
-    """One executor serves all of a sweeper's batches, so that the imports are done once."""
+    """Its executors serve all of a sweeper's batches, so that the imports are done once."""
 
-    def __init__(
-        self,
-        options: Mapping[str, Any],
-        context: HydraContext,
-        function: TaskFunction,
-        config: DictConfig,
-    ) -> None:
+    def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:
         self._context, self._function, self._config = context, function, config
-        preload = options["preload"]
-        preload = [*imported_frameworks(), __name__] if preload is None else preload
-        self._pool = Executor(**{**options, "preload": preload})
+        self._pools: dict[str, Executor] = {}
 
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         setup_globals()
@@ -50,14 +49,15 @@ class Sweep:
         os.makedirs(str(self._config.hydra.sweep.dir), exist_ok=True)
         _log.info(f"Launching {len(batch)} jobs with gpusession, as many at once as fit")
         configs = [self._compose(overrides, n) for n, overrides in enumerate(batch, first_number)]
-        state = Singleton.get_state()
+        pools = list(map(self._pool_for, configs))
+        shared = self._context, self._function, Singleton.get_state(), preferences.of_caller()
         with ExitStack() as on_error:
-            on_error.enter_context(self._pool)  # At Ctrl-C, this ends the jobs.
+            for pool in self._pools.values():
+                on_error.enter_context(pool)  # At Ctrl-C, this ends the jobs.
             futures = []
-            for overrides, config in zip(batch, configs, strict=True):
-                run = functools.partial(_run, self._context, self._function, config, state)
-                call = Alias(run, self._function, filter_overrides(overrides))
-                futures.append(self._pool.submit(call))
+            for overrides, config, pool in zip(batch, configs, pools, strict=True):
+                run = functools.partial(_run, *shared, config)
+                futures.append(pool.submit(Alias(run, self._function, filter_overrides(overrides))))
             results = list(map(_result, futures, configs))
             on_error.pop_all()
         return results
@@ -65,16 +65,38 @@ class Sweep:
     def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
         _log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
-        with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+        with open_dict(config), read_write(config.hydra.job.env_set):
+            config.hydra.job.id, config.hydra.job.num = str(number), number
+            for name in _PIN:
+                if name in config.hydra.job.env_set.keys():  # noqa: SIM118 (`in` would resolve it.)
+                    del config.hydra.job.env_set[name]
+                    console.warn(
+                        f"{name} is left out of hydra.job.env_set, since each job is pinned to the "
+                        "GPU of its lease. To choose among GPUs, set hydra.launcher.devices."
+                    )
         return config
+
+    def _pool_for(self, config: DictConfig) -> Executor:
+        """Jobs differ in their options if one of these refers to the rest of the config."""
+        options: Any = OmegaConf.to_container(config.hydra.launcher, resolve=True)
+        del options["_target_"]
+        if options["preload"] is None:
+            options["preload"] = [*preferences.of_caller(), __name__]
+        if repr(options) not in self._pools:
+            self._pools[repr(options)] = Executor(**options)
+        return self._pools[repr(options)]
 
 
 def _run(
-    context: HydraContext, function: TaskFunction, config: DictConfig, state: object
-) -> JobReturn:
+    context: HydraContext,
+    function: TaskFunction,
+    state: object,
+    settings: preferences.Preferences,
+    config: DictConfig,
+) -> bytes:
     Singleton.set_state(state)
     setup_globals()
+    preferences.adopt(settings)
     job = run_job(
         task_function=function,
         config=config,
@@ -83,16 +105,29 @@ def _run(
         hydra_context=context,
     )
     if job.status is JobStatus.FAILED:  # The history and ``mem="auto"`` have to see the error.
-        raise job._return_value
-    return job
+        error = job._return_value
+        _log.error("The job has failed.", exc_info=error)
+        with suppress(Exception):
+            setattr(error, _JOB, dumps_for_launcher(job))
+        raise error
+    try:
+        return dumps_for_launcher(job)
+    except Exception as error:
+        console.warn(f"The job's result is replaced by None, since it cannot be pickled: {error}")
+        job.return_value = None
+        return dumps_for_launcher(job)
 
 
-def _result(future: Future[JobReturn], config: DictConfig) -> JobReturn:
+def _result(future: Future[bytes], config: DictConfig) -> JobReturn:
     """Hydra raises only the first failure of a sweep, so each one is logged here."""
     if (error := future.exception()) is None:
-        return future.result()
+        return cast(JobReturn, pickle.loads(future.result()))
     _log.error(f"Job #{config.hydra.job.num} has failed: {type(error).__name__}: {error}")
-    own_part = copy.deepcopy(config)
+    if pickled := vars(error).pop(_JOB, None):
+        job = cast(JobReturn, pickle.loads(pickled))
+        job._return_value.__cause__ = error.__cause__
+        return job
+    own_part = copy.deepcopy(config)  # It has crashed, or has never started.
     with read_write(own_part), open_dict(own_part):
         del own_part["hydra"]
     job = JobReturn(list(config.hydra.overrides.task), own_part, config, status=JobStatus.FAILED)

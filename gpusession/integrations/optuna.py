@@ -18,24 +18,28 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, SupportsFloat
 
 import optuna
 
 from .._core.durations import parse_duration
 from .._core.request import parse_count
-from .._jobs import remote
-from .._jobs.executor import Executor, imported_frameworks
+from .._jobs import preferences, remote
+from .._jobs.executor import Executor
 from .._jobs.messages import Channel, Message, Number
 from .._jobs.naming import Alias
 from .._jobs.remote import Pickled, Remote
 from .._jobs.worker import RemoteTraceback
-from ..errors import GpuSessionError
+from ..errors import GpuSessionError, InvalidRequestError
 
 __all__ = ["optimize"]
 
 #: How many tasks are queued at a time. Each becomes a trial only when it has its lease.
 _AHEAD = 8
+#: So many crashes in a row are no accident, and a study with no end would go on for ever.
+_MOST_CRASHES = 20
+_OUR_NAMES = {"n_jobs": "max_workers", "show_progress_bar": "progress"}
 
 
 def optimize(
@@ -63,9 +67,14 @@ def optimize(
         options: Other arguments of `Executor`. The default for ``preload`` is the frameworks that
             this process has imported.
     """
+    for theirs in _OUR_NAMES.keys() & options.keys():
+        raise InvalidRequestError(
+            f"optimize() does not take {theirs}.",
+            fix=f"Leave it out, or give {_OUR_NAMES[theirs]}.",
+        )
     count = math.inf if n_trials is None else n_trials and parse_count("n_trials", n_trials)
     seconds = math.inf if timeout is None else parse_duration("timeout", timeout)
-    options.setdefault("preload", [*imported_frameworks(), __name__])
+    options.setdefault("preload", [*preferences.of_caller(), __name__])
     settings = {
         "catch": (_Crash, *(catch if isinstance(catch, Iterable) else [catch])),
         "callbacks": list(callbacks or ()),
@@ -107,14 +116,17 @@ class _Search:
         #: Held for all work on the study, so that samplers and callbacks never run side by side.
         self._lock = threading.Lock()
         self._is_stopped = False
+        self._crashes_in_a_row = 0
         self._errors: list[BaseException] = []
 
     def run(self, pool: Executor, count: float) -> None:
         pickled = remote.dumps(self._objective, {"study": self._study})
+        settings = preferences.of_caller()
         numbers = itertools.takewhile(lambda n: n < count, itertools.count())
         with ExitStack() as stack:
             stack.callback(self._join)
-            address = f"{stack.enter_context(tempfile.TemporaryDirectory())}/study"
+            # Not under TMPDIR, which may be too long for the address of a socket.
+            address = f"{stack.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/study"
             stack.enter_context(pool)
             listener = stack.enter_context(socket.socket(getattr(socket, "AF_UNIX")))  # noqa: B009
             listener.bind(address)
@@ -124,7 +136,7 @@ class _Search:
                 self._clear_up()
                 waiting = sum(slot.thread is None for slot in self._slots.values())
                 for number in () if self._is_over else itertools.islice(numbers, _AHEAD - waiting):
-                    run = functools.partial(_run_trial, pickled, address, number)
+                    run = functools.partial(_run_trial, pickled, settings, address, number)
                     self._slots[number] = _Slot(
                         pool.submit(Alias(run, self._objective, address + str(number)))
                     )
@@ -190,13 +202,17 @@ class _Search:
             while isinstance(message := self._unlocked(channel.hear), Pickled):
                 channel.tell(remote.answer(message, staying))
             if isinstance(message, _Outcome):
+                self._crashes_in_a_row = 0
                 if isinstance(outcome := pickle.loads(message.pickled), optuna.TrialPruned):
                     raise outcome
                 return outcome
         slot.channels.put(None)
         error = slot.future.exception() or GpuSessionError("The trial gave no result.")
         if isinstance(error, GpuSessionError) and not isinstance(error.__cause__, RemoteTraceback):
-            raise _Crash(error.problem) from None
+            self._crashes_in_a_row += 1
+            if self._crashes_in_a_row < _MOST_CRASHES:
+                raise _Crash(error.problem) from None
+            raise GpuSessionError(f"{_MOST_CRASHES} trials in a row have crashed. {error.problem}")
         raise error
 
     def _unlocked(self, wait: Callable[[], Any]) -> Any:
@@ -222,12 +238,23 @@ class _RemoteTrial(Remote):
         """A tensor must not travel, since unpickling it would start CUDA in the caller."""
         self.__getattr__("report")(_plain(value), step)
 
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        """A function comes back as a copy, and the objective must get its own."""
+        chosen = self.__getattr__("suggest_categorical")(name, choices)
+        if isinstance(chosen, FunctionType):
+            return next(
+                (c for c in choices if getattr(c, "__code__", 0) == chosen.__code__), chosen
+            )
+        return chosen
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """As inside a saved model."""
         return optuna.trial.FixedTrial, (self.params, self.number)
 
 
-def _run_trial(objective: bytes, address: str, number: int) -> None:
+def _run_trial(
+    objective: bytes, settings: preferences.Preferences, address: str, number: int
+) -> None:
     try:
         channel = Remote.connect(address)
     except OSError:  # The study has ended.
@@ -235,6 +262,7 @@ def _run_trial(objective: bytes, address: str, number: int) -> None:
     channel.tell(Number(number))
     if not isinstance(channel.hear(), Number):
         return
+    preferences.adopt(settings)
     try:
         value = pickle.loads(objective)(_RemoteTrial("trial"))
         outcome = list(map(_plain, value)) if isinstance(value, Sequence) else _plain(value)

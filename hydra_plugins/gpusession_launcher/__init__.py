@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 
 @dataclass
@@ -35,17 +35,14 @@ class GpuSessionLauncherConf:
 
 class GpuSessionLauncher(Launcher):
     def __init__(self, **options: Any) -> None:
-        self._options = {
-            name: OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
-            for name, value in options.items()
-        }
+        """The options are read from each job's own config instead."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
         from gpusession.integrations.hydra import Sweep
 
-        self._sweep = Sweep(self._options, hydra_context, task_function, config)
+        self._sweep = Sweep(hydra_context, task_function, config)
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int

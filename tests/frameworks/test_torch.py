@@ -336,3 +336,17 @@ def test_a_warm_start_is_capped_and_has_the_random_numbers_of_a_cold_one(lab, se
     """)
     assert [outcome[:2] for outcome in outcomes] == [(7 * GiB, [])] * 3
     assert (len({outcome[2] for outcome in outcomes}), job.said) == (1 if seeded else 3, "")
+
+
+def test_its_settings_can_be_carried_to_a_task(lab):
+    start = IMPORT + "from gpusession._jobs import preferences\n"
+    script, task = lab.process(), lab.holder("'4GiB'")
+    settings = script(f"""{start}
+torch.set_default_dtype(torch.float64), torch.set_float32_matmul_precision("medium")
+torch.use_deterministic_algorithms(True, warn_only=True)
+torch.backends.cudnn.benchmark = True
+preferences.of_caller()
+""")
+    assert task(start + "preferences.of_caller()") != settings
+    assert task(f"preferences.adopt({settings}); preferences.of_caller()") == settings
+    assert not script("gpusession._caps.driver.started()")

@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import pytest
+from hydra.core.plugins import Plugins
 from hydra.test_utils import launcher_common_tests as suites
 
 from testbed.lab import ROOT, eventually
 from testbed.standin import GiB, MiB
+
+Plugins.instance()  # Its suites put back the registry as they find it, so it must be complete.
 
 SWEEP = "-m", "hydra/launcher=gpusession"
 PROGRAM = """
@@ -22,6 +25,7 @@ def train(config):
     config.size or os.kill(os.getpid(), 9)
     need(config.size)
     print("ran", config.size, gpusession.current().memory, os.getpid())
+    return sys.stdin
 
 train()
 """
@@ -75,7 +79,8 @@ def test_each_job_has_a_process_and_a_lease_and_a_failure_costs_no_other(lab):
     assert (done.returncode, len({pid for *_, pid in ran}), lab.machine.refusals) == (1, 3, 0)
     assert "Job #1 has failed: OutOfMemoryError" in done.stdout
     assert "Job #2 has failed: GpuSessionError" in done.stdout
-    assert ", in train\n" in done.stderr
+    assert "need(config.size)" in done.stderr
+    assert "need(config.size)" in next(lab.folder.glob("multirun/*/*/1/train.log")).read_text()
     assert [(job["label"], job["state"]) for job in lab.history()] == [
         ("train", state) for state in ("done", "failed", "failed", "done", "done")
     ]
@@ -87,6 +92,13 @@ def test_auto_retries_and_remembers_each_set_of_overrides(lab):
     jobs = lab.history()
     assert [job["attempts"] > 1 for job in jobs] == [False, True, False, False]
     assert jobs[2]["memory"] < 2 * GiB + 500 * MiB < jobs[3]["memory"] < 6 * GiB
+
+
+def test_options_can_differ_by_job_and_the_config_cannot_move_the_pin(lab):
+    pin = "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=7"
+    done = sweep(lab, "hydra.launcher.mem='${oc.select:room,1G}'", "+room=3G,5G", "+size=1", pin)
+    assert (done.returncode, "is left out of hydra.job.env_set" in done.stderr) == (0, True)
+    assert sorted(job["memory"] for job in lab.history()) == [3 * GiB, 5 * GiB]
 
 
 def test_a_bad_option_names_itself_and_runs_nothing(lab):

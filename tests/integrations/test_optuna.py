@@ -1,10 +1,11 @@
 """The real Optuna, with a process and a lease for each trial."""
 
+import re
 import signal
 
 import pytest
 
-from gpusession import NoGpuError
+from gpusession import GpuSessionError, NoGpuError
 from testbed.lab import ROOT, eventually
 from testbed.standin import GiB
 
@@ -60,7 +61,7 @@ def test_one_at_a_time_it_gives_what_optuna_itself_gives(lab, job, storage):
     """)
     assert ours == theirs
     assert {trial[0] for trial in ours[1]} == {"COMPLETE", "PRUNED", "FAIL"}
-    assert "gpusession:" not in job.said.replace("gpusession: waiting", "")
+    assert not re.search("preload is not used|GpuSessionWarning", job.said)
 
 
 def test_as_many_run_at_once_as_fit_and_a_crash_fails_alone(lab, job):
@@ -153,6 +154,39 @@ def test_the_callers_frameworks_are_preloaded_and_a_trial_can_be_copied_and_save
         optimize(study, objective, 1)
         study.best_value == study.best_params["x"]
     """)
+
+
+def test_the_scripts_settings_go_to_the_trial_and_no_array_comes_back(job):
+    assert job("""
+        import jax
+        jax.config.update("jax_enable_x64", True)
+        optimize(study, lambda trial: trial.set_user_attr("x", [jax.numpy.ones(2)]) or 0, 1)
+        [array] = study.best_trial.user_attrs["x"]
+        type(array).__module__, str(array.dtype), list(jax._src.xla_bridge._backends)
+    """) == ("numpy", "float64", [])
+
+
+def test_functions_of_the_script_can_be_choices_and_keep_their_source(lab):
+    (script := lab.folder / "search.py").write_text(
+        START
+        + """
+import inspect
+def relu(x): return max(x, 0)
+def objective(trial):
+    assert trial.suggest_categorical("activation", [relu]) is relu
+    return "max(x, 0)" in inspect.getsource(relu)
+optimize(study, objective, 2)
+print(states(), study.best_value, study.best_params["activation"] is relu)
+"""
+    )
+    assert lab.run(script).stdout == "['COMPLETE', 'COMPLETE'] 1.0 True\n"
+
+
+def test_a_study_in_which_every_trial_crashes_ends(job):
+    with pytest.raises(GpuSessionError, match="20 trials in a row have crashed"):
+        job("optimize(study, lambda trial: os._exit(1))")
+    with pytest.raises(GpuSessionError, match="give max_workers"):
+        job("optimize(study, print, n_jobs=4)")
 
 
 def test_a_bare_trial_in_an_executor_warns(job):

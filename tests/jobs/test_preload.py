@@ -1,6 +1,7 @@
 """Warm starts. `test_executor` also runs each of its own tests with one."""
 
 import gzip
+import os
 import signal
 
 import psutil
@@ -20,6 +21,16 @@ with open(os.path.join(os.path.dirname(__file__), "imports"), "a") as file:
 SEEN = os.environ.get("COLOUR")
 os.environ["SET_BY_IMPORT"] = "kept"
 calls = []
+"""
+GENERATORS = """
+import random, numpy.random
+SEED = {}
+own, generator = random.Random(SEED), numpy.random.default_rng(SEED)
+if SEED:
+    random.seed(1), numpy.random.seed(1)
+states = random.getstate(), numpy.random.get_state()
+random.seed(2), numpy.random.seed(2)
+random.setstate(states[0]), numpy.random.set_state(states[1])
 """
 
 
@@ -69,15 +80,14 @@ def test_a_preloaded_framework_is_pinned_and_capped(lab):
 
 @pytest.mark.parametrize("seeded", [False, True])
 def test_random_numbers_are_as_after_a_cold_start(lab, seeded):
-    module = "import random, numpy.random\n" + "random.seed(1); numpy.random.seed(1)" * seeded
-    job = caller(lab, module)
+    job = caller(lab, GENERATORS.format(2**127 if seeded else None))
     job("""
         def draw(_):
             import heavy, numpy, random
-            return random.random(), numpy.random.rand()
+            return [x.random() for x in (random, numpy.random, heavy.own, heavy.generator)]
     """)
     warm = job("list(Executor(0.1, preload='heavy').map(draw, range(3)))")
-    assert [len(set(numbers)) for numbers in zip(*warm, strict=True)] == [1 if seeded else 3] * 2
+    assert [len(set(numbers)) for numbers in zip(*warm, strict=True)] == [1 if seeded else 3] * 4
     assert (warm[0] == job("Executor().submit(draw, 0).result()")) == seeded
     assert "preload is not used" not in job.said
 
@@ -103,6 +113,20 @@ def test_where_a_fork_would_be_unsafe_tasks_start_cold_and_it_is_said_once(lab, 
         parents
     """) == {job.pid}
     assert (job.said.count("gpusession:"), why in job.said) == (1, True)
+
+
+def test_what_a_module_has_set_up_lasts_for_all_tasks(lab):
+    module = "import sys, tempfile; sys.path.insert(0, '/a'); work = tempfile.TemporaryDirectory()"
+    outcomes = caller(lab, module)("""
+        def task(_):
+            import heavy
+            return sys.path[0], os.path.isdir(heavy.work.name), heavy.work.name
+        with Executor(max_workers=1, preload="heavy") as pool:
+            outcomes = list(pool.map(task, range(2)))
+        outcomes
+    """)
+    assert [outcome[:2] for outcome in outcomes] == [("/a", True)] * 2
+    assert not os.path.exists(outcomes[0][2])
 
 
 def test_a_killed_fork_server_costs_no_task(lab):

@@ -83,6 +83,9 @@ class CuPy(Adapter):
     def high_water(self, ordinal: int) -> tuple[int, int] | None:
         return self._counted.get(ordinal)
 
+    def on_host(self, thing: Any) -> Any:
+        return thing.get() if isinstance(thing, self.module.ndarray) else None
+
     def free_cache(self) -> None:
         for ordinal in range(len(driver.visible())):
             if self.held(ordinal):

@@ -16,6 +16,10 @@ _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 #: The newer name. With both set, JAX gives the GPU up and runs on the CPU.
 _NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_PREFERENCES = (
+    *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl"),
+    *("jax_threefry_partitionable", "jax_debug_nans", "jax_numpy_rank_promotion"),
+)
 
 
 class Jax(Adapter):
@@ -62,6 +66,17 @@ class Jax(Adapter):
     def high_water(self, ordinal: int) -> tuple[int, int] | None:
         used = self._statistic(ordinal, "peak_bytes_in_use")
         return used, self._statistic(ordinal, "peak_pool_bytes") or used
+
+    def preferences(self) -> dict[str, Any]:
+        values = importlib.import_module("jax").config.values
+        return {name: values[name] for name in _PREFERENCES if name in values}
+
+    def set_preference(self, name: str, value: Any) -> None:
+        importlib.import_module("jax").config.update(name, value)
+
+    def on_host(self, thing: Any) -> Any:
+        jax = importlib.import_module("jax")
+        return jax.device_get(thing) if isinstance(thing, jax.Array) else None
 
     def start(self, ordinal: int) -> None:
         device = self.device(ordinal)

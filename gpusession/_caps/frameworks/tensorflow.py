@@ -89,6 +89,9 @@ class TensorFlow(Adapter):
         # The pool's size is not told, so all that NVML has seen may be cache.
         return used, max(used, self._made_under())
 
+    def on_host(self, thing: Any) -> Any:
+        return thing.numpy() if type(thing).__name__ == "EagerTensor" else None
+
     def start(self, ordinal: int) -> None:
         device = self.device(ordinal)
         with self.module.device(device.name):

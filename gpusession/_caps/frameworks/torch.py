@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from .. import driver
@@ -88,6 +89,36 @@ class Torch(Adapter):
     def high_water(self, ordinal: int) -> tuple[int, int] | None:
         figures = self.module.cuda.memory_stats_as_nested_dict(ordinal)
         return figures["allocated_bytes"]["all"]["peak"], figures["reserved_bytes"]["all"]["peak"]
+
+    def preferences(self) -> dict[str, Any]:
+        torch = self.module
+        found: dict[str, Any] = {}
+        found["set_default_dtype"] = str(torch.get_default_dtype()).partition(".")[2]
+        found["use_deterministic_algorithms"] = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        with suppress(RuntimeError):  # It refuses after a script has used the newer settings.
+            found["set_float32_matmul_precision"] = torch.get_float32_matmul_precision()
+        for name in ("benchmark", "deterministic", "allow_tf32"):
+            with suppress(RuntimeError):
+                found[name] = getattr(torch.backends.cudnn, name)
+        return found
+
+    def set_preference(self, name: str, value: Any) -> None:
+        torch = self.module
+        if name == "set_default_dtype":
+            torch.set_default_dtype(getattr(torch, value))
+        elif name == "use_deterministic_algorithms":
+            torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+        elif name == "set_float32_matmul_precision":
+            torch.set_float32_matmul_precision(value)
+        else:
+            setattr(torch.backends.cudnn, name, value)
+
+    def on_host(self, thing: Any) -> Any:
+        is_tensor = type(thing) is self.module.Tensor  # A parameter is pickled through one.
+        return thing.detach().cpu() if is_tensor and thing.is_cuda else None
 
     def free_cache(self) -> None:
         self.module.cuda.empty_cache()
