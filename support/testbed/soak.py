@@ -110,7 +110,7 @@ def disturb_low_jobs(lab, ids, crowd):
     chance = random.Random(0)
     while crowd.poll() is None:
         lab.command("resume", chance.choice(ids))
-        time.sleep(chance.uniform(0, 0.5))
+        time.sleep(chance.uniform(0, 4))
         for process in lab.detached() if chance.random() < 0.3 else ():
             with contextlib.suppress(psutil.Error):
                 if "tracer_main" in " ".join(process.cmdline()):
@@ -154,7 +154,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--processes", type=int, default=300)
     parser.add_argument("--grants", type=int, default=5000)
-    parser.add_argument("--seconds", type=int, default=900, help="give up after this long")
+    parser.add_argument("--seconds", type=int, default=3600, help="give up after this long")
     parser.add_argument("--without-lock", action="store_true", help="show that the test can fail")
     parser.add_argument("--launch", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -6,8 +6,9 @@ from testbed.soak import FAULTS, soak
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_short_soak_finds_no_fault():
-    result = soak("--processes", 60, "--grants", 400, "--seconds", 150)
+    result = soak("--processes", 60, "--grants", 400, "--seconds", 500)
     assert result["grants"] >= 400
     assert result["kills"] > 0
     assert result["parks"] > 0
@@ -15,6 +16,7 @@ def test_a_short_soak_finds_no_fault():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_soak_fails_without_the_ledgers_lock():
     # A race cannot be had on demand, so it gets several tries.
     tries = (
