@@ -1,5 +1,6 @@
 """One of a crowd: it waits for the start, claims a quarter of a GPU, and uses all of it."""
 
+import os
 import sys
 import time
 
@@ -12,6 +13,7 @@ with acquire(mem=0.25) as dev:
     cuda.context()
     memory = cuda.alloc(dev.memory - 500 * MiB)
     print("holding", flush=True)
-    time.sleep(float(sys.argv[1]))
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.1)
     cuda.free(memory)
 print("finished", flush=True)

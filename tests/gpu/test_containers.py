@@ -19,6 +19,7 @@ SPEND = "cuda.context(); cuda.alloc(dev.memory - 500 * MiB)"
 
 
 @pytest.mark.parametrize(("options", "prefix"), BLIND)
+@pytest.mark.slow
 def test_cards_fill_up_and_outsiders_count(build, options, prefix):
     lab = build(1, linger=0.2, **options)
     lab.outsider(0, 5 * GiB)

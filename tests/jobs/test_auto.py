@@ -88,6 +88,7 @@ def test_one_that_no_card_holds_fails_after_the_largest_with_its_own_error(build
         ("raise RuntimeError('CUDA error: out of memory')", 1),
     ],
 )
+@pytest.mark.slow
 def test_only_its_own_lack_of_memory_is_retried(taught, code, attempts):
     imports = "import signal, subprocess, traceback; from multiprocessing import Process"
     done = run(taught, sys.executable, "-c", f"{IMPORT}{imports}\n{code}")
@@ -174,6 +175,7 @@ def test_a_job_that_is_queued_again_can_be_cancelled(taught):
         "gpusession.acquire('auto', label='job')\ntry: need(2)\nexcept Exception as e: sys.exit(e)",
     ],
 )
+@pytest.mark.slow
 def test_acquire_gives_the_next_run_more(taught, body):
     runs = [taught.run("-c", f"{IMPORT}import gpusession\n{body}") for _ in range(2)]
     assert [done.returncode for done in runs] == [1, 0]

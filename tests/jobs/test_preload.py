@@ -192,6 +192,7 @@ def test_a_task_writes_where_its_caller_does_and_its_exit_loses_nothing(lab):
 
 
 @pytest.mark.parametrize(("work", "times"), [(0, 1), (1.5, 0)])
+@pytest.mark.slow
 def test_it_is_suggested_once_when_imports_take_most_of_the_time(lab, work, times):
     (lab.folder / "cupy.py").write_text("import time; time.sleep(0.6)")
     job = lab.process(GPUSESSION_SIMULATE="8x1GiB")

@@ -95,7 +95,8 @@ def test_a_background_process_that_is_left_behind_does_not_keep_the_lease(build)
 def test_pdb_and_ctrl_c_in_a_terminal(build):
     lab = build(1)
     screen, terminal = pty.openpty()
-    code = "import time; breakpoint()\nprint('asleep' * 2); time.sleep(60)"
+    # Python would notice a signal that comes just before one long sleep only after it.
+    code = "import time; breakpoint()\nprint('asleep' * 2); [time.sleep(0.1) for _ in range(600)]"
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     command = [
         "setsid",

@@ -13,8 +13,8 @@ from testbed.standin import GiB
 
 
 @contextlib.contextmanager
-def crowd(lab, seconds):
-    command = [sys.executable, TESTBED / "crowd_job.py", str(seconds)]
+def crowd(lab):
+    command = [sys.executable, TESTBED / "crowd_job.py", lab.folder / "done"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with contextlib.ExitStack() as stack:
         jobs = []
@@ -41,7 +41,9 @@ def check_clean(lab):
 @pytest.mark.slow
 def test_all_finish(build):
     lab = build(8)
-    with crowd(lab, seconds=3) as jobs:
+    with crowd(lab) as jobs:
+        eventually(lambda: all(lab.machine.used(gpu) > 20 * GiB for gpu in range(8)), within=120)
+        (lab.folder / "done").touch()
         assert [job.stdout.read() for job in jobs] == [b"holding\nfinished\n"] * 64
         assert [job.wait() for job in jobs] == [0] * 64
     check_clean(lab)
@@ -50,7 +52,7 @@ def test_all_finish(build):
 @pytest.mark.slow
 def test_holders_killed_at_random_leave_nothing(build):
     lab, chance = build(8, linger=0.15), random.Random(2)
-    with crowd(lab, seconds=600) as jobs:
+    with crowd(lab) as jobs:
         waiting, holding = {job.stdout: job for job in jobs}, []
         while waiting or holding:
             for pipe in select.select(list(waiting), [], [], 0.02)[0]:

@@ -138,6 +138,7 @@ def test_it_is_not_parked_while_a_cell_runs_and_can_shut_down_when_it_is(lab, ke
     assert len(lab.leases()) == 1
 
 
+@pytest.mark.slow
 def test_a_cell_inside_the_first_one_does_not_end_that(lab):
     (lab.folder / "setup.ipy").write_text(START)
     with contextlib.closing(Kernel(lab)) as kernel:
