@@ -7,7 +7,7 @@ import time
 from gpusession._gpu import checkpoint
 from gpusession._parking.parker import QUIET
 from testbed.lab import eventually
-from testbed.timing import lab_with, report
+from testbed.timing import lab_on_first_gpu, report
 
 RUN = sys.executable, "-m", "gpusession", "run"
 HOLD = "cuda.context(); pointer = cuda.alloc({} * GiB); cuda.work(pointer); os.getpid()"
@@ -89,10 +89,7 @@ def mixed(lab, policy):
 
 
 if __name__ == "__main__":
-    with lab_with(None) as lab:
-        gpu = lab.status()["gpus"][0]
-        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
-        report("GPU", gpu["name"])
+    with lab_on_first_gpu() as lab:
         for gibibytes in (1, 10, 30):
             latency(lab, gibibytes)
         lab.run("-c", WORK, 0.1)  # CuPy compiles its kernels once.

@@ -55,7 +55,7 @@ def sweep(lab, options_by_batch):
 
 def main():
     from gpusession._core.sizes import budget_for
-    from testbed.timing import lab_with, report
+    from testbed.timing import lab_on_first_gpu, report
 
     def describe(name, seconds, jobs):
         worst = max((job["memory"] - 512 * MiB) / job["need"] for job in jobs)
@@ -67,10 +67,7 @@ def main():
             f"{worst:.2f} times the peak plus 512 MiB; {retries} retries",
         )
 
-    with lab_with(None) as lab:
-        gpu = lab.status()["gpus"][0]
-        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
-        report("GPU", gpu["name"])
+    with lab_on_first_gpu() as lab:
         lab.run(__file__, BATCHES[0])  # So that the first sweep does not pay for a cold disk.
         for name in ("auto, first run", "auto, second run"):
             seconds, jobs = sweep(lab, dict.fromkeys(BATCHES, ("--mem", "auto")))

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from testbed.timing import lab_with, report
+from testbed.timing import lab_on_first_gpu, report
 
 HERE = Path(__file__).resolve().parent
 IMPORT = f"sys.path.append({str(HERE)!r}); import training\n"
@@ -43,10 +43,7 @@ def step_cost(lab):
 
 
 if __name__ == "__main__":
-    with lab_with(None) as lab:
-        gpu = lab.status()["gpus"][0]
-        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
-        report("GPU", gpu["name"])
+    with lab_on_first_gpu() as lab:
         plain, leased = step_cost(lab)
         report("training step, without and with a session", f"{plain:.4f} and {leased:.4f} ms")
         in_turn, together = by_hand(lab, at_once=1), by_hand(lab, at_once=8)

@@ -7,7 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from testbed.timing import lab_with, report
+from testbed.timing import lab_on_first_gpu, report
 
 IMPORT = f"""
 sys.path.append({str(Path(__file__).resolve().parent)!r})
@@ -47,10 +47,7 @@ def compare(lab, framework):
 
 
 if __name__ == "__main__":
-    with lab_with(None) as lab:
-        gpu = lab.status()["gpus"][0]
-        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
-        report("GPU", gpu["name"])
+    with lab_on_first_gpu() as lab:
         for framework in sys.argv[1:] or ("torch", "jax", "cupy"):
             (first := lab.process())(IMPORT + f"short_tasks.run({framework!r})")  # It fills caches.
             first.kill()

@@ -3,11 +3,11 @@
 import os
 import sys
 import time
-from contextlib import suppress
 from types import FrameType
 
 from .._caps.import_hook import real_module
 from .._core.request import Identity, Request
+from .._os.files import current_folder
 from .notice import Notice
 
 
@@ -30,9 +30,7 @@ class Caller:
 
     def identity(self, request: Request) -> Identity:
         """The program, with its arguments and the function of it that has called `acquire`."""
-        folder = None
-        with suppress(OSError):  # It has been deleted.
-            folder = os.getcwd()
+        folder = current_folder()
         arguments = [] if real_module("ipykernel") else sys.argv
         caller = self.frame and self.frame.f_code.co_name
         job = request.label or (folder, program_name())

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from .._history.record import Record, current_folder, finish_all, process_fields, tolerated
+from .._history.record import Record, finish_all, process_fields, tolerated
+from .._os.files import current_folder
 from .caller import program_name
 from .error_note import likely_cause
 from .grant import Grant

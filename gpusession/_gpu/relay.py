@@ -2,24 +2,16 @@
 
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from .._os import helper
 from .._os.descriptors import Descriptor
 from ..errors import GpuSessionError
 from .nvml import Nvml, Unavailable
-
-_MAIN = """
-import sys
-sys.path += sys.argv[1:]
-from gpusession._gpu.relay import main
-main()
-"""
 
 
 class Relay:
@@ -52,18 +44,8 @@ class Relay:
             return pickle.load(answers)
 
     def _start(self) -> Descriptor:
-        ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setblocking(True)  # Whatever default time-out the program has set.
-        self._channel = Descriptor(int, ours.detach())
-        path = [str(Path(__file__).absolute().parents[2]), *filter(os.path.isabs, sys.path)]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _MAIN, *path],
-                stdin=theirs.fileno(),
-                cwd="/",
-                start_new_session=True,  # Jupyter interrupts a kernel's whole group.
-            )
+        path = filter(os.path.isabs, sys.path)
+        self._channel, self._process = helper.start("_gpu.relay", path=path)
         return self._channel
 
     def _end(self) -> None:

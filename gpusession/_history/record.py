@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -112,13 +111,6 @@ def process_fields(pid: int) -> dict[str, object]:
 
 def exit_fields(code: int) -> dict[str, int | None]:
     return {"exit": None, "signal": -code} if code < 0 else {"exit": code, "signal": None}
-
-
-def current_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:  # It has been deleted.
-        return None
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from functools import partial
 
 from .._caps import console
 from .._claim.caller import Caller
-from .._history.record import Record, current_folder, process_fields
+from .._history.record import Record, process_fields
+from .._os.files import current_folder
 from ..errors import AcquireTimeoutError
 from .child import Child
 from .spec import Spec, check_program

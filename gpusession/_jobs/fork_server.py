@@ -67,8 +67,7 @@ class ForkServer:
         patience, self.is_loading = 0 if self.is_loading else 2, False
         if child and os.getpid() == self._launcher:
             self.channel.descriptor.close()
-            child.wait(patience)  # It runs the exit handlers of its modules.
-            if child.wait(0) is None:
+            if child.wait(patience) is None:  # It first runs the exit handlers of its modules.
                 system.kill_group(child.pid)  # Its workers have groups of their own.
             child.wait(None)
         for descriptor in self._descriptors:

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from .._core.model import Lease
 from .._core.request import Request
-from .._history.record import current_folder
 from .._os.descriptors import Descriptor
+from .._os.files import current_folder
 
 
 class Surroundings(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._core.request import Request, parse_max_time, parse_request
-from .._history.record import current_folder
+from .._os.files import current_folder
 from ..errors import InvalidRequestError
 from . import command_checks, naming
 

@@ -17,8 +17,8 @@ from .._core.text import LONGEST_LABEL
 from .._gpu.simulation import SIMULATE_VARIABLE
 from .._history import jobs, queues
 from .._history.folder import JOB_VARIABLE
-from .._history.record import current_folder
 from .._history.store import Database, Store, insert
+from .._os.files import current_folder
 from .._session import check_possible
 from ..errors import InvalidRequestError
 from . import naming

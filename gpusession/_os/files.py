@@ -25,6 +25,13 @@ class Location(NamedTuple):
         return Location(os.path.join(self.path, name), self)
 
 
+def current_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return None
+
+
 def fresh_id() -> str:
     return os.urandom(8).hex()
 

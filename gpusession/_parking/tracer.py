@@ -2,22 +2,12 @@
 
 import json
 import os
-import socket
 import subprocess
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 from .._claim.pin import unpinned
 from .._history.folder import JOB_VARIABLE
-from .._os.descriptors import Descriptor
-
-_MAIN = """
-import sys
-sys.path.append(sys.argv[1])
-from gpusession._parking.tracer_main import main
-main()
-"""
+from .._os import helper
 
 
 class Refusal(Exception):
@@ -33,20 +23,7 @@ class Tracer:
         env = unpinned(os.environ)
         for name in (JOB_VARIABLE, "CUDA_VISIBLE_DEVICES"):
             env.pop(name, None)
-        home = str(Path(__file__).absolute().parents[2])
-        ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setblocking(True)  # Whatever default time-out the program has set.
-        self._channel = Descriptor(int, ours.detach())
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _MAIN, home],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                env=env,
-                cwd="/",
-                start_new_session=True,
-            )
+        self._channel, self._process = helper.start("_parking.tracer_main", env=env)
         self.pid = self._process.pid
         #: The signal for which it has killed the job, if it has.
         self.ended_by = 0

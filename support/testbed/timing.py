@@ -27,6 +27,16 @@ def lab_with(gpus):
             yield lab
 
 
+@contextlib.contextmanager
+def lab_on_first_gpu():
+    """A lab on the real driver that sees one GPU, whose name is reported."""
+    with lab_with(None) as lab:
+        gpu = lab.status()["gpus"][0]
+        lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
+        report("GPU", gpu["name"])
+        yield lab
+
+
 def cold(lab, programs, rounds=41):
     """The median milliseconds that each program's code takes in a new interpreter, taking turns."""
     times = {name: [] for name in programs}
