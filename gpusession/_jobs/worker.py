@@ -28,27 +28,37 @@ class Worker:
 
     def __init__(self, surroundings: Surroundings, server: ForkServer | None = None) -> None:
         self._surroundings = surroundings
+        self._answer: Returned | Raised | None = None
+        # A server may die just after its fork. That worker has the first descriptors, and ends when
+        # they are closed, so the one that starts cold in its place needs new ones.
+        if server is None or not self._start(server):
+            self._start(None)
+
+    def _start(self, server: ForkServer | None) -> bool:
+        """False if the *server* gave no worker."""
         ours, theirs = socket.socketpair()
         with theirs:
             self.channel = Channel(ours.detach())
             # Nothing is written to this pipe. The kernel kills the worker when it closes.
             watched, held = os.pipe()
             self._descriptors = [self.channel.descriptor, Descriptor(int, held)]
+            child: Child | ForkedWorker | None = None
             try:
                 self._parcel = Parcel(_nameless_file())
                 self._descriptors.append(self._parcel.descriptor)
                 fds = theirs.fileno(), watched, self._parcel.descriptor.fd
-                env, folder = surroundings.env, surroundings.folder
-                forked = server.fork(fds, surroundings) if server else None
-                self.child: Child | ForkedWorker = forked or Child.python(
-                    "worker_main", fds, env=env, cwd=folder, pass_fds=fds
-                )
-            except BaseException:
-                self._close()
-                raise
+                env, folder = self._surroundings.env, self._surroundings.folder
+                if server:
+                    child = server.fork(fds, self._surroundings)
+                else:
+                    child = Child.python("worker_main", fds, env=env, cwd=folder, pass_fds=fds)
             finally:
                 os.close(watched)
-        self._answer: Returned | Raised | None = None
+                if child is None:
+                    self._close()
+        if child:
+            self.child: Child | ForkedWorker = child
+        return child is not None
 
     def begin(self, request: Request | None) -> None:
         path, argv = self._surroundings.path, self._surroundings.argv

@@ -146,6 +146,12 @@ def test_a_killed_fork_server_costs_no_task(lab):
     assert job.said.count("was killed by SIGKILL") == 1
 
 
+def test_a_worker_whose_server_died_before_naming_it_takes_no_task(lab):
+    die = "lambda: (time.sleep(0.5), os._exit(1))"  # By then the worker has a group of its own.
+    job = caller(lab, f"import os, time; os.register_at_fork(after_in_parent={die})")
+    assert job("Executor(preload='heavy').submit(os.getppid).result(timeout=30)") == job.pid
+
+
 @pytest.mark.parametrize("ending", ["pool.shutdown()", "del pool", "os._exit(0)"])
 def test_the_fork_server_waits_between_tasks_and_ends_with_its_executor(lab, ending):
     job = caller(lab)
