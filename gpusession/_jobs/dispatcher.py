@@ -26,7 +26,7 @@ from .family import GRACE, Family
 from .fork_server import ForkServer
 from .giving_way import GivingWay
 from .import_costs import PreloadAdvice
-from .messages import Answer, Ended, Ready, Refused, Returned, Waiting
+from .messages import Answer, Ended, GaveBack, Ready, Refused, Returned, Waiting
 from .task import SETTLING_THREAD, Task
 from .task_log import TaskLog
 from .worker import Worker
@@ -210,6 +210,12 @@ class Dispatcher:
         if task in self._running:
             if isinstance(message, Ended):
                 self._finish(task)
+            elif isinstance(message, GaveBack):
+                parking, task.parking, task.stop_at = task.parking, None, math.inf
+                if parking:
+                    parking.close()
+            elif isinstance(message, Ready):
+                self._watch_lease(task, worker, message)
             elif isinstance(message, Answer):
                 task.summary, task.stop_at = message.summary, math.inf
                 if not self._preload:
@@ -240,16 +246,19 @@ class Dispatcher:
             token = self._log.token(task)
             worker.call(task.call, token=token.path if token else None)
             task.call = task.call if self._request.auto else []
-            task.attempts, task.stop_at = task.attempts + 1, time.monotonic() + self._max_time
-            if self._log.started(task, ready, worker.child.pid):
-                self._finish(task, GpuSessionError("The task was cancelled."))
-            elif ready.lease and (machine := self._find_machine(ready.lease)):
-                record, pid, name = self._log.record(task), worker.child.pid, inert(task.name)
-                task.parking = GivingWay(
-                    machine, ready.lease, None, self._request, record, pid, name
-                )
+            task.attempts += 1
+            self._watch_lease(task, worker, ready)
         else:
             worker.end()
+
+    def _watch_lease(self, task: Task, worker: Worker, ready: Ready) -> None:
+        """The time limit, the history and parking all begin with the grant."""
+        task.stop_at = time.monotonic() + self._max_time
+        if self._log.started(task, ready, worker.child.pid):
+            self._finish(task, GpuSessionError("The task was cancelled."))
+        elif ready.lease and (machine := self._find_machine(ready.lease)):
+            record, pid, name = self._log.record(task), worker.child.pid, inert(task.name)
+            task.parking = GivingWay(machine, ready.lease, None, self._request, record, pid, name)
 
     def _find_machine(self, lease: Lease) -> Machine | None:
         """None if the task's environment has put it on other GPUs than ours, as by simulation."""

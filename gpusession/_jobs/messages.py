@@ -66,6 +66,10 @@ class Ready(Message):
     lease: Lease | None = None
 
 
+class GaveBack(Message):
+    """The launcher was stopped before its `Call`. After that, the worker claims again."""
+
+
 @dataclass
 class Call(Message):
     """The parcel holds it, as `packing` writes it."""

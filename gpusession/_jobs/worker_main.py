@@ -28,6 +28,7 @@ from .messages import (
     Answer,
     Call,
     Channel,
+    GaveBack,
     Parcel,
     Raised,
     Ready,
@@ -89,18 +90,25 @@ def serve(
     launcher = _Launcher(_RelayedNotice(channel), start.launcher)
     try:
         session = start.request and open_session(start.request, launcher)
-        lease = PROCESS.state.lease
-        channel.tell(Ready(lease.summary(), lease.record) if lease else Ready({}))
+        channel.tell(_ready())
         while not channel.poll(0.5):
             if start.request and session and launcher.is_stopped():  # Just after the grant.
                 session.release()
+                channel.tell(GaveBack())
+                channel.poll(None)  # Or the call could overwrite a refusal in the parcel.
                 session = open_session(start.request, launcher)
+                channel.tell(_ready())
     except Exception as error:
         parcel.put([_describe(error)])
         channel.tell(Refused())
         return
     if isinstance(call := channel.hear(), Call):
         _answer(call, channel, parcel)
+
+
+def _ready() -> Ready:
+    lease = PROCESS.state.lease
+    return Ready(lease.summary(), lease.record) if lease else Ready({})
 
 
 def _answer(call: Call, channel: Channel, parcel: Parcel) -> None:

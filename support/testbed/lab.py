@@ -125,6 +125,8 @@ class Puppet:
 
     def signal(self, number):
         os.kill(self.pid, number)
+        if number == getattr(signal, "SIGSTOP", None):  # It stops only when it next has a CPU.
+            eventually(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
 
     def kill(self):
         self.process.kill()

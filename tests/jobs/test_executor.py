@@ -367,12 +367,57 @@ def test_the_workers_of_a_stopped_sweep_are_passed(build):
     eventually(lambda: len(lab.status()["queue"]) == 4)
     colleague = lab.waiter("count=4")
     job.signal(signal.SIGSTOP)
+    eventually(lambda: [w["stopped"] for w in lab.status()["queue"]] == [True] * 4 + [False])
     holder.kill()
     colleague.result()
-    assert [waiter["stopped"] for waiter in lab.status()["queue"]] == [True] * 4
+    assert len(lab.status()["queue"]) == 4
     colleague.kill()
     job.signal(signal.SIGCONT)
     assert job("list(results)") == [6, 5, 4, 3, 2, 1]
+
+
+STOP_AT_THE_GRANT = """
+import signal
+from gpusession._jobs.dispatcher import Dispatcher
+begin_running = Dispatcher._begin_running
+def stop_first(*args):
+    signal.raise_signal(signal.SIGSTOP)
+    begin_running(*args)
+Dispatcher._begin_running = stop_first
+"""
+
+
+def stopped_at_the_grant(lab, executor):
+    """A sweep of one task, which was granted GPU 0 of 2 and has lost it to a colleague."""
+    first, second = lab.colleague("devices=[0]"), lab.colleague("devices=[1]")
+    job = lab.process()
+    job(f"{START}{STOP_AT_THE_GRANT}future = {executor}.submit(lambda: current().index)")
+    eventually(lambda: lab.status()["queue"])
+    first.kill()
+    eventually(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+    lab.colleague("devices=[0]")
+    job.signal(signal.SIGCONT)
+    return job, second
+
+
+@pytest.mark.slow
+def test_a_task_that_gave_its_lease_back_is_timed_and_recorded_from_its_next_grant(build):
+    lab = build(2)
+    job, second = stopped_at_the_grant(lab, "Executor(max_time=5)")
+    assert job("len(wait([future], 6).done)") == 0
+    second.kill()
+    assert job("future.result()") == 1
+    [task] = lab.history()
+    assert (task["state"], task["gpus"], task["attempts"]) == ("done", [1], 1)
+    assert task["started"] - task["submitted"] > 6
+
+
+@pytest.mark.slow
+def test_a_task_that_gave_its_lease_back_can_still_time_out_in_line(build):
+    lab = build(2)
+    job, _ = stopped_at_the_grant(lab, "Executor(timeout=10)")
+    assert job("type(future.exception())") is AcquireTimeoutError
+    assert lab.status()["queue"] == []
 
 
 def test_a_timeout_limits_each_tasks_wait(build):
