@@ -45,9 +45,16 @@ def test_a_kill_at_any_step(build, victims, seed):
     lab = build(parking=0.15, yama=True)
     [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
     job.check_runs()
-    commands = lab.process(prelude="from gpusession._cli import main\n")
-    commands.start(f"main(['park', '{id}']), main(['resume', '{id}'])")
+    commands = lab.process(prelude="import os, time\nfrom gpusession._cli import main\n")
+    # Without the gate, the tracer could come and go between two of our looks.
+    commands.start(f"""
+        main(['park', '{id}'])
+        while not os.path.exists({str(gate := lab.folder / "gate")!r}):
+            time.sleep(0.01)
+        main(['resume', '{id}'])
+    """)
     eventually(lambda: helpers(lab, TRACER))
+    gate.touch()
     time.sleep(random.Random(seed).uniform(0, 0.6) if seed else 0.15)
     for process in helpers(lab, victims):
         with contextlib.suppress(psutil.Error):
