@@ -103,7 +103,7 @@ def prune(db: Database, folder: StateFolder) -> None:
     old_runs = "SELECT id FROM runs WHERE ended < ? LIMIT 2000"
     db.execute(f"DELETE FROM runs WHERE id IN ({old_runs})", [horizon])
     if len(tokens := folder.tokens()) > 100:
-        needed = {job.token for job in where(db, LIVE)}
+        needed = {token for (token,) in db.execute(f"SELECT token FROM jobs WHERE {LIVE}")}
         for token in (name for name in tokens if name.removesuffix(".order") not in needed):
             with suppress(OSError):
                 if time.time() - folder.last_seen(token) > 60 and not folder.is_alive(token):

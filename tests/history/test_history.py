@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import os
 import signal
 import sqlite3
 import sys
@@ -149,6 +150,19 @@ def test_since_and_pruning(lab):
     execute(lab, "UPDATE jobs SET ended = 1")
     lab.command("run", "true")
     assert execute(lab, "SELECT * FROM batches") == []  # With its environment.
+
+
+def test_pruning_takes_the_tokens_that_nothing_needs(lab):
+    holder = lab.holder()
+    eventually(lab.history)
+    holder.kill()  # Until its loss is noticed, its token tells when it was last alive.
+    [needed] = (live := lab.state / "live").iterdir()
+    for path in (needed, *(live / f"{number}.job" for number in range(101))):
+        path.touch()
+        os.utime(path, (0, 0))
+    (fresh := live / "fresh.job").touch()
+    lab.process()("acquire().release()")
+    assert set(live.iterdir()) == {needed, fresh}
 
 
 @pytest.mark.parametrize("damage", ["garbage", "cut short", "newer"])
