@@ -90,8 +90,9 @@ def start_program(
     words: Sequence[str], keep_open: Sequence[int], **options: Any
 ) -> subprocess.Popen[bytes]:
     """As a shell would. Its descriptors stay open too, as for `<(...)`."""
-    # Out of the way of a script's own `exec 6>log`.
-    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 100) for fd in keep_open]
+    # Out of the way of a script's own `exec 6>log`, but below 64. From there on Linux has to
+    # enlarge the table of descriptors, which takes over 10 ms in a process with threads.
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 40) for fd in keep_open]
     if tracing.allow(0):  # This names nobody. It only shows whether the kernel has that rule.
         options["preexec_fn"] = tracing.allow
     try:
