@@ -370,7 +370,7 @@ def test_the_workers_of_a_stopped_sweep_are_passed(build):
     eventually(lambda: [w["stopped"] for w in lab.status()["queue"]] == [True] * 4 + [False])
     holder.kill()
     colleague.result()
-    assert len(lab.status()["queue"]) == 4
+    assert [waiter["stopped"] for waiter in lab.status()["queue"]] == [True] * 4
     colleague.kill()
     job.signal(signal.SIGCONT)
     assert job("list(results)") == [6, 5, 4, 3, 2, 1]
