@@ -49,8 +49,9 @@ class Sweep:
         os.makedirs(str(self._config.hydra.sweep.dir), exist_ok=True)
         _log.info(f"Launching {len(batch)} jobs with gpusession, as many at once as fit")
         configs = [self._compose(overrides, n) for n, overrides in enumerate(batch, first_number)]
-        pools = list(map(self._pool_for, configs))
-        shared = self._context, self._function, Singleton.get_state(), preferences.of_caller()
+        settings = preferences.of_caller()
+        pools = [self._pool_for(config, frameworks=list(settings)) for config in configs]
+        shared = self._context, self._function, Singleton.get_state(), settings
         with ExitStack() as on_error:
             for pool in self._pools.values():
                 on_error.enter_context(pool)  # At Ctrl-C, this ends the jobs.
@@ -76,12 +77,12 @@ class Sweep:
                     )
         return config
 
-    def _pool_for(self, config: DictConfig) -> Executor:
+    def _pool_for(self, config: DictConfig, frameworks: Sequence[str]) -> Executor:
         """Jobs differ in their options if one of these refers to the rest of the config."""
         options: Any = OmegaConf.to_container(config.hydra.launcher, resolve=True)
         del options["_target_"]
         if options["preload"] is None:
-            options["preload"] = [*preferences.of_caller(), __name__]
+            options["preload"] = [*frameworks, __name__]
         if repr(options) not in self._pools:
             self._pools[repr(options)] = Executor(**options)
         return self._pools[repr(options)]
