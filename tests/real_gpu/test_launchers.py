@@ -36,7 +36,8 @@ def test_unmodified_scripts_stop_at_the_cap(lab):
             last = done.stderr.splitlines()[-1]
             print(int(done.stdout) / MiB, last)
             assert 0.85 * 8 * GiB < int(done.stdout) <= 7 * GiB
-            assert last.startswith("gpusession: peak 7.")
+            assert last.startswith("gpusession: the command finished")
+            assert "; peak 7." in last
     assert max(meter.peaks.values()) <= 8 * GiB
 
 

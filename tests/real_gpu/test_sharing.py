@@ -1,6 +1,7 @@
 """Claims and caps on a real card. Run with ``-s`` for the figures in the docs."""
 
 import itertools
+import re
 
 import pytest
 
@@ -183,4 +184,5 @@ def test_the_readme_sweep(lab):
     assert sweep.returncode == 0
     assert sweep.stdout.count("accuracy") >= 6
     assert "simulated" not in sweep.stdout
-    assert "4 waiting for room" in sweep.stdout or "3 waiting for room" in sweep.stdout
+    # Two run at once, and the next two may have begun before the first result is printed.
+    assert int(re.findall(r"(\d) waiting for room", sweep.stdout)[0]) in (2, 3, 4)
