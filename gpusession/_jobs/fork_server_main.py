@@ -8,8 +8,8 @@ import stat
 import sys
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from .._caps import driver
 from .._caps.frameworks import ADAPTERS
@@ -24,6 +24,8 @@ _OURS = (
     *("filelock", "gpusession._claim.lessons", "gpusession._history.record"),
     *("gpusession._jobs.aftermath", "gpusession._jobs.packing"),
 )
+#: New objects between two garbage collections, during the imports.
+_RARELY = 2_000_003
 #: This allocator's thread starts again by itself in a fork.
 _HARMLESS_THREAD = "jemalloc_bg_thd"
 
@@ -38,7 +40,7 @@ def main(*fds: str) -> None:
         return
     sys.path[:], sys.argv[:] = preload.surroundings.path, preload.surroundings.argv
     seeds = Seeds()
-    with seeds.watching():
+    with seeds.watching(), _few_collections():
         why = _import_all([*preload.modules, *_OURS])
     added = [entry for entry in sys.path if entry not in preload.surroundings.path]
     first = sys.path[: next((n for n, e in enumerate(sys.path) if e not in added), 0)]
@@ -80,6 +82,16 @@ def _take_over(order: Fork, streams: list[int], env_of_preload: Mapping[str, str
         os.environ.pop(name, None)
 
 
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """A sixth of PyTorch's import goes into searching for garbage, of which it makes little."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_RARELY)
+    yield
+    if gc.get_threshold()[0] == _RARELY:  # Otherwise a module has chosen its own.
+        gc.set_threshold(usual[0])
+
+
 def _import_all(modules: Sequence[str]) -> str | None:
     """Gives the reason if this process must not be forked."""
     files = _shared_files()
@@ -95,6 +107,8 @@ def _import_all(modules: Sequence[str]) -> str | None:
             return f"importing {name} starts CUDA"
         if _has_threads():
             return f"importing {name} leaves a thread running, which a fork would lose"
+        if _shared_files() - files:
+            gc.collect()  # It may be garbage that holds the file.
         if opened := _shared_files() - files:
             return f"importing {name} leaves {min(opened)} open, which the tasks would share"
     return None
