@@ -1,5 +1,6 @@
 """The process that imports modules once, and forks a worker for each task. It holds no lease."""
 
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -24,6 +25,7 @@ _OURS = (
     *("filelock", "gpusession._claim.lessons", "gpusession._history.record"),
     *("gpusession._jobs.aftermath", "gpusession._jobs.packing"),
 )
+_CUDNN_PARTS = "graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"
 #: New objects between two garbage collections, during the imports.
 _RARELY = 2_000_003
 #: This allocator's thread starts again by itself in a fork.
@@ -103,6 +105,7 @@ def _import_all(modules: Sequence[str]) -> str | None:
         for later in ADAPTERS[name].first_step_imports if name in ADAPTERS else ():
             with suppress(Exception):  # Not every release has it.
                 importlib.import_module(later)
+        _load_parts_of_cudnn()
         if driver.started():
             return f"importing {name} starts CUDA"
         if _has_threads():
@@ -112,6 +115,14 @@ def _import_all(modules: Sequence[str]) -> str | None:
         if opened := _shared_files() - files:
             return f"importing {name} leaves {min(opened)} open, which the tasks would share"
     return None
+
+
+def _load_parts_of_cudnn() -> None:
+    """cuDNN 9 would load them at each task's first convolution."""
+    for folder, name in map(os.path.split, _mapped_files()):
+        for part in _CUDNN_PARTS if name.startswith("libcudnn.so.9") else ():
+            with suppress(OSError):
+                ctypes.CDLL(f"{folder}/libcudnn_{part}.so.9")
 
 
 def _has_threads() -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .._boot import _gpusession_tracing as tracing
+from .._caps import driver
 from .._claim.caller import Caller
 from .._claim.grant import Grant
 from .._claim.notice import Notice
@@ -39,6 +40,8 @@ from .messages import (
 )
 
 assert sys.platform != "win32"
+
+_FEWER_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 
 
 class _RelayedNotice(Notice):
@@ -68,13 +71,13 @@ class _Launcher(Caller):
 
 def main(*fds: str) -> None:
     channel_fd, lifeline, parcel_fd = map(int, fds)
-    serve(channel_fd, lifeline, parcel_fd, path_around=([], []))
+    serve(channel_fd, lifeline, parcel_fd, path_around=None)
 
 
 def serve(
-    channel_fd: int, lifeline: int, parcel_fd: int, path_around: tuple[list[str], list[str]]
+    channel_fd: int, lifeline: int, parcel_fd: int, path_around: tuple[list[str], list[str]] | None
 ) -> None:
-    """*path_around* is what preloaded modules have put before `sys.path`, and after it."""
+    """In a warm start, *path_around* is what the preloaded modules have added to `sys.path`."""
     for fd in (channel_fd, lifeline, parcel_fd):
         os.set_inheritable(fd, False)
     die_with_launcher(lifeline)
@@ -86,7 +89,8 @@ def serve(
     start = channel.hear()
     if not isinstance(start, Start):
         return
-    sys.path[:], sys.argv[:] = [*path_around[0], *start.path, *path_around[1]], start.argv
+    before, after = path_around or ([], [])
+    sys.path[:], sys.argv[:] = [*before, *start.path, *after], start.argv
     launcher = _Launcher(_RelayedNotice(channel), start.launcher)
     try:
         session = start.request and open_session(start.request, launcher)
@@ -103,7 +107,21 @@ def serve(
         channel.tell(Refused())
         return
     if isinstance(call := channel.hear(), Call):
+        if path_around:
+            _ask_for_fewer_queues()
         _answer(call, channel, parcel)
+
+
+def _ask_for_fewer_queues() -> None:
+    """The driver sets up one context at a time, and spends half of that time on its work queues.
+
+    Two for kernels is what a client of MPS gets. A task on several GPUs needs more, to overlap its
+    communication, and one with a whole GPU keeps nobody else waiting.
+    """
+    lease = PROCESS.state.lease
+    shares_one_gpu = lease and len(lease.record.parts) == 1 and not lease.record.size.whole
+    if shares_one_gpu and not driver.finds_mps() and os.environ.keys().isdisjoint(_FEWER_QUEUES):
+        os.environ.update(_FEWER_QUEUES)
 
 
 def _ready() -> Ready:

@@ -338,6 +338,16 @@ def test_a_warm_start_is_capped_and_has_the_random_numbers_of_a_cold_one(lab, se
     assert (len({outcome[2] for outcome in outcomes}), job.said) == (1 if seeded else 3, "")
 
 
+def test_a_warm_start_has_the_engines_of_cudnn_loaded(lab):
+    job = lab.process()
+    maps = job("""
+        from pathlib import Path
+        pool = gpusession.Executor("8GiB", preload="torch")
+        pool.submit(Path("/proc/self/maps").read_text).result()
+    """)
+    assert ("libcudnn_engines_precompiled.so.9" in maps, job.said) == (True, "")
+
+
 def test_its_settings_can_be_carried_to_a_task(lab):
     start = IMPORT + "from gpusession._jobs import preferences\n"
     script, task = lab.process(), lab.holder("'4GiB'")

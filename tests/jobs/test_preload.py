@@ -66,6 +66,34 @@ def test_it_imports_once_and_each_task_has_its_own_process_lease_and_surrounding
     assert [job["state"] for job in lab.history()] == ["done"] * 8
 
 
+@pytest.mark.parametrize(
+    ("options", "settings", "queues"),
+    [
+        ("0.5, preload='heavy'", {}, ["2", "1"]),
+        ("0.5, preload='heavy'", {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}, ["32", None]),
+        ("0.5, count=2, preload='heavy'", {}, [None, None]),
+        ("preload='heavy'", {}, [None, None]),
+        ("0.5", {}, [None, None]),
+    ],
+)
+def test_only_a_warm_task_that_shares_one_gpu_gets_fewer_work_queues(
+    lab, options, settings, queues
+):
+    names = ["CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"]
+    job = caller(lab, **settings)
+    assert job(f"list(Executor({options}).map(os.getenv, {names}))") == queues
+
+
+@pytest.mark.parametrize("chosen", [None, 5000])
+def test_a_task_collects_garbage_as_often_as_after_a_cold_start(lab, chosen):
+    job = caller(lab, f"import gc; gc.set_threshold({chosen})" if chosen else "")
+    usual, seen = job("""
+        import gc
+        gc.get_threshold()[0], Executor(preload="heavy").submit(gc.get_threshold).result()[0]
+    """)
+    assert seen == (chosen or usual)
+
+
 def test_a_preloaded_framework_is_pinned_and_capped(lab):
     job = caller(lab)
     assert job(f"""
