@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from . import _schedulers
 from ._boot._gpusession_reports import report
-from ._caps import driver
+from ._caps import console, driver
 from ._caps.frameworks import ADAPTERS
 from ._claim import guards
 from ._claim.caller import Caller
@@ -21,7 +21,7 @@ from ._claim.lease import HeldLease
 from ._claim.nesting import Use, use_at
 from ._claim.process import PROCESS, Phase, State
 from ._claim.resolving import Claim, resolve, scheduled
-from ._claim.runtime import budgets, runtime_for
+from ._claim.runtime import budgets, mps_server, runtime_for
 from ._claim.selecting import Selection, check_installed, find_machine, select
 from ._claim.waiting import Wait
 from ._core import models
@@ -138,7 +138,8 @@ def check_possible(request: Request) -> None:
         claim, runtime = resolve(request, machine, assignment), runtime_for(machine, PROCESS.pin)
         selection = select(claim, machine, runtime)
         runtime.check_mps(request, machine, selection.cards)
-        want = Want(claim.size, claim.count, tuple(card.uuid for card in selection.cards))
+        uuids = tuple(card.uuid for card in selection.cards)
+        want = Want(claim.size, claim.count, uuids, limits=claim.limits)
         Feasibility(machine, want, selection.passed_over).check_now()
 
 
@@ -158,6 +159,8 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
                 selection = select(claim, machine, runtime)
                 runtime.check_mps(request, machine, selection.cards)
                 lease, sizer = _wait_for_lease(claim, machine, selection, timeout, caller)
+                if claim.note and not sizer:
+                    console.say(claim.note)
                 claim = claim._replace(size=lease.record.size) if sizer else claim
 
         pin_before = PROCESS.pin.snapshot()
@@ -204,6 +207,8 @@ def _wait_for_lease(
         mps=request.mps or driver.finds_mps(),
         low=request.low or bool(claim.inherited and claim.inherited.low),
         preferences=tuple(places) if len(request.models) > 1 else (),
+        limits=claim.limits,
+        server=mps_server(request, claim.count) if not machine.simulated else None,
     )
     lease, sizer = PROCESS.new_lease(machine, request.label), None
     lease.meter.start(PROCESS.pin.caps, err_high=request.auto)

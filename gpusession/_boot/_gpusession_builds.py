@@ -40,6 +40,8 @@ def read(name, site):
     reader = {"torch": _torch, "tensorflow": _tensorflow, "jax": _jax, "cupy": _cupy}.get(name)
     if reader:
         reader(build, site)
+    if build["cuda"] and not 3 <= build["cuda"][0] < 30:  # A wrong refusal is worse than no check.
+        build["cuda"] = None
     return build
 
 
@@ -58,8 +60,9 @@ def judge(build, card, capability, driver):
     # type: (dict[str, Any], str, Any, Any) -> Optional[tuple[bool, str, str, str]]
     """Whether failure is certain, its cause, the problem and the fix; or None if all is well.
 
-    *driver* is the newest CUDA that the driver runs.
+    *driver* is the newest CUDA that the driver runs, unless the build comes with its own figure.
     """
+    driver = build.get("driver") or driver
     cuda, what = tuple(build["cuda"] or ()), describe(build)
     # From CUDA 11 on, a driver runs every release of its major version.
     if cuda and driver and tuple(driver) < (cuda if cuda[0] < 11 else cuda[:1]):
@@ -89,6 +92,29 @@ def judge(build, card, capability, driver):
         problem = "%s has no code for %s, and must compile it first, which can take many minutes"
         return False, "arch_mismatch", problem % (what, on), fix
     return True, "arch_mismatch", "%s has no code for %s" % (what, on), fix
+
+
+def judge_here(build, card, capability, driver):
+    # type: (dict[str, Any], str, Any, Any) -> Optional[tuple[bool, str, str, str]]
+    """`judge` for a child, whose library path may hold a newer driver than its launcher's."""
+    verdict = judge(build, card, capability, driver)
+    if verdict and verdict[1] == "driver_mismatch":
+        return judge(build, card, capability, own_driver() or driver)
+    return verdict
+
+
+def own_driver():
+    # type: () -> Optional[list[int]]
+    """The newest CUDA of the driver library that this process loads. It does not start CUDA."""
+    try:
+        import ctypes
+
+        version = ctypes.c_int()
+        library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        library.cuDriverGetVersion(ctypes.byref(version))
+    except (ImportError, OSError, AttributeError):
+        return None
+    return [version.value // 1000, version.value % 1000 // 10] if version.value else None
 
 
 def _known_to(cuda):
@@ -133,8 +159,12 @@ def _tensorflow(build, site):
         if is_cuda:
             build["gpu"] = is_cuda == "True"
             config = _text(site, root + _TF_CONFIGS[0]) or _text(site, root + _TF_CONFIGS[1])
-            version = _find(r'TF_CUDA_VERSION "(\d+(?:\.\d+)?)', config)
-            version = version or _find(r"cuda_version\w*\W+(\d\d?(?:\.\d+)?)\b", info)
+            version = _find(r'TF_CUDA_VERSION "(\d[\d._]*)', config)
+            version = version or _find(r"cuda_version\w*\W+(\d[\d._]*)", info)
+            # On Windows it is the end of a library's name, as in cudart64_112.dll.
+            version = re.sub(
+                r"^64_(\d+)(\d)$", r"\1.\2", re.sub(r"^64_(1\d)$", r"\1", version or "")
+            )
             listed = _find(r"TF_CUDA_(?:COMPUTE_)?CAPABILITIES(.*)", config) or ""
             archs = re.findall(r"\d\d+", listed.replace(".", ""))
             if build["gpu"]:
@@ -191,7 +221,8 @@ def _find(pattern, text):
 
 def _numbers(version):
     # type: (Optional[str]) -> Optional[list[int]]
-    return [int(part) for part in version.split(".")[:2] if part] if version else None
+    match = re.match(r"(\d+)(?:\.(\d+))?", version or "")
+    return [int(part) for part in match.groups() if part] if match else None
 
 
 def _dotted(numbers):

@@ -51,7 +51,7 @@ def _check_build(name, folder):
     site = os.path.normpath(os.path.join(folder, *[os.pardir] * name.count(".")))
     build = builds.read(name.split(".")[0].replace("_core", ""), site)
     for card, capability in _PLAN.get("cards", ()) if builds.wanted() else ():
-        verdict = builds.judge(build, card, capability, _PLAN["driver_cuda"])
+        verdict = builds.judge_here(build, card, capability, _PLAN["driver_cuda"])
         if verdict and verdict[0]:
             raise IncompatibleError("%s. %s" % verdict[2:])
         if verdict:

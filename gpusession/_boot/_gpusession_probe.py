@@ -51,15 +51,15 @@ def _report(**fields):
     sys.stdout.flush()
 
 
-def _survey():
-    # type: () -> None
+def _survey(builds):
+    # type: (Any) -> None
     folders = [folder for folder in sys.path if os.path.isdir(folder)]
     sites = {}
     for name in _PRODUCTS:
         for folder in reversed(folders):
             if os.path.exists(os.path.join(folder, name, "__init__.py")):
                 sites[name] = folder
-    _report(python=sys.version.split()[0], sites=sites, path=folders)
+    _report(python=sys.version.split()[0], sites=sites, path=folders, driver=builds.own_driver())
 
 
 def _version(kind, path):
@@ -106,10 +106,12 @@ def _try(name):
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # This folder.
+    sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))  # PYTHONSAFEPATH leaves it out.
+    builds = __import__("_gpusession_builds")
+    sys.path[:] = [folder for folder in sys.path if folder != sys.path[0]]
     if sys.argv[1:2] == ["--load"]:
         for library in sys.argv[2:]:
             _version("cudart", library)
         _libraries()
     else:
-        _try(sys.argv[1]) if sys.argv[1:] else _survey()
+        _try(sys.argv[1]) if sys.argv[1:] else _survey(builds)

@@ -176,7 +176,7 @@ class Caps:
             return
         build = read_build(adapter.name, file)
         for name, capability in plan.cards:
-            verdict = builds.judge(build, name, capability, plan.driver_cuda)
+            verdict = builds.judge_here(build, name, capability, plan.driver_cuda)
             if verdict:
                 certain, _, problem, fix = verdict
                 if certain:
@@ -260,7 +260,8 @@ def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
     limits = [None if n is None else plan.limits[n] for n in places]
     return Cap(
         tuple(None if limit is None else whole_pages(limit * part) for limit in limits),
-        tuple(plan.totals[n or 0] for n in places),
+        # Where a GPU borrows the host's memory, CUDA can count several times what NVML does.
+        tuple(driver.total_memory(o) or plan.totals[n or 0] for o, n in enumerate(places)),
         plan.preallocate,
         plan.sole and part == 1,
         plan.hard,

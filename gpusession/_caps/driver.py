@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
+MPS_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 
 _library: ctypes.CDLL | None = None
 #: While this process is parked, the GPUs that CUDA sees. A call to the driver could then crash it.
@@ -43,7 +44,8 @@ def visible() -> list[str]:
 
 def bare(uuid: str) -> str:
     """One of NVML's UUIDs in the form that `visible` gives."""
-    return uuid[4:].replace("-", "").lower()
+    has_prefix = uuid.startswith(("GPU-", "MIG-"))  # A Jetson's has none.
+    return uuid[4 * has_prefix :].replace("-", "").lower()
 
 
 def total_memory(ordinal: int) -> int:
@@ -82,20 +84,42 @@ def mps_pipes() -> str:
 
 def finds_mps() -> bool:
     """Whether CUDA may find an MPS daemon. One numbers the GPUs in its own way."""
-    return os.path.exists(mps_pipes())
+    control = os.path.join(mps_pipes(), "control")
+    if sys.platform == "win32" or not os.path.exists(control):
+        return False
+    import socket
+
+    # A daemon that was killed leaves its socket behind. A live one refuses a datagram socket with
+    # another error, and never learns that we have asked.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect(control)
+        except OSError as error:
+            return not isinstance(error, ConnectionRefusedError)
+    return True
 
 
 def ask_a_child(timeout: float = 60) -> tuple[list[str], bool | None] | None:
     """`visible` and `under_mps` in a throw-away process that starts CUDA. None if that fails."""
+    no_device, bad_list = "100", "101"
+    code, *rest = start_in_a_child(timeout).split()
+    if code not in ("0", no_device, bad_list):
+        return None
+    return rest[1:], {"True": True, "False": False}.get(rest[0])
+
+
+def start_in_a_child(timeout: float) -> str:
+    """The first word is the code that ``cuInit`` returns, or "missing", "hung" or "crashed"."""
     import subprocess
 
     try:
         command = [sys.executable, "-I", "-S", __file__]
         child = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
+    except subprocess.TimeoutExpired:
+        return "hung"
     except (OSError, subprocess.SubprocessError):
-        return None
-    mps, *uuids = child.stdout.split()
-    return uuids, {"True": True, "False": False}.get(mps)
+        return "crashed"
+    return child.stdout.strip() or "crashed"
 
 
 def _loaded() -> ctypes.CDLL | None:
@@ -127,14 +151,16 @@ def _device_count() -> int | None:
     return count.value if cuda and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0 else None
 
 
-def _list_devices() -> int:
+def _list_devices() -> None:
     import ctypes
 
-    no_device, bad_list = 100, 101
-    code = ctypes.CDLL(LIBRARY).cuInit(0)
-    print(under_mps(), *visible())
-    return 0 if code in (0, no_device, bad_list) else 1
+    try:
+        cuda = ctypes.CDLL(LIBRARY)
+    except OSError:
+        print("missing")
+    else:
+        print(cuda.cuInit(0), under_mps(), *visible())
 
 
 if __name__ == "__main__":
-    sys.exit(_list_devices())
+    _list_devices()

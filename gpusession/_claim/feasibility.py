@@ -12,7 +12,7 @@ from .._core.request import describe
 from .._gpu.machine import Machine
 from ..errors import GpuSessionError, InvalidRequestError, NoGpuError, Reason
 
-_FINAL = ("prohibited", "too_small", "share_too_small")
+_FINAL = ("prohibited", "too_small", "share_too_small", "over_limit")
 
 
 class Feasibility:
@@ -64,6 +64,9 @@ class Feasibility:
         if final and all(fit.cause == "share_too_small" for fit in final.values()):
             problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
             raise InvalidRequestError(problem, why, "Ask for a larger share.")
+        if any(fit.cause == "over_limit" for fit in final.values()):
+            problem = f"{self._request} is more than this job has been given."
+            raise NoGpuError(problem[0].upper() + problem[1:], why, "Ask for less memory.")
         raise never(self._request, why, "too few of its GPUs could ever hold it", self._machine)
 
     def _owner_is_in_the_way(self, verdict: Verdict) -> bool:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from .._caps import console
 from .._core.model import Want
 from .._core.request import Request
-from .._core.sizes import WHOLE, Size
+from .._core.sizes import Size
 from ..errors import GpuSessionError, IncompatibleError, NoGpuError
 from . import guards, selecting
 from .caller import Caller
 from .lease import HeldLease
 from .nesting import Hold, Nesting, Use, use_at
-from .resolving import Claim, scheduled, within_assignment
+from .resolving import Claim, all_there_is, on_assigned_gpus, scheduled
 from .runtime import Runtime, budgets
 from .waiting import Wait
 
@@ -77,7 +77,7 @@ class Grant:
         size, use = asked.size or self.claim.size, use_at(caller.frame)
         if lease:
             with scheduled(lease.machine, asked) as assignment:
-                wanted = within_assignment(asked, asked.size or WHOLE, lease.machine, assignment)
+                wanted = on_assigned_gpus(asked, lease.machine, assignment)
                 held = self.claim.job or lease.cards
                 guards.same_gpus(lease.machine, wanted.count, wanted.devices, held)
                 guards.same_model(asked.models, lease.cards)
@@ -105,8 +105,12 @@ class Grant:
     def resize(self, size: Size, timeout: float) -> None:
         if self.lease:
             request = self.claim.request
-            with scheduled(self.lease.machine, request) as assignment:
-                within_assignment(request, size, self.lease.machine, assignment)
+            with scheduled(self.lease.machine, request):
+                if size.whole and not self.lease.record.parent:
+                    cards = self.lease.cards
+                    size = all_there_is(
+                        self.claim._replace(count=len(cards)), self.lease.machine, cards
+                    )
                 self._change(request, size, timeout)
             self.nesting.resized(size)
 
@@ -143,7 +147,8 @@ class Grant:
         record, uuids = lease.record, tuple(lease.record.parts)
         if size != record.size and (size := lease.at_least(size)) != record.size:
             want = Want(size, len(uuids), uuids, "order", record.parent, record.id, record.id)
-            want = want._replace(low=record.low)
+            want = want._replace(low=record.low, limits=record.limits, server=record.server)
+            want = want._replace(mps=bool(record.server))
             lease.estimate.may_still_hold(record)
             Wait(lease, want, timeout, Caller()).until_granted()
 

@@ -92,7 +92,11 @@ class HeldLease:
             lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
             self.activity.start()
             lease = lease._replace(
-                idle_after=self.activity.idle_after, watcher=os.getpid(), low=want.low
+                idle_after=self.activity.idle_after,
+                watcher=os.getpid(),
+                low=want.low,
+                limits=want.limits,
+                server=want.server,
             )
             self.entry = Entry(self.machine.ledger.location, lease)
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]

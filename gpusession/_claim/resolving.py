@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from .. import _schedulers
 from .._caps import console
-from .._core import visibility
-from .._core.model import Card, Lease
+from .._core import accounting, placement, reasons, visibility
+from .._core.model import Card, Lease, Limit, Want
 from .._core.request import Request, describe
 from .._core.sizes import WHOLE, Size
 from .._gpu.machine import Machine
 from .._schedulers.base import Assignment, Rank
 from ..errors import InvalidRequestError, NoGpuError, ReselectionError
 from . import guards
-from .pin import LEASE_VARIABLE
+from .pin import LEASE_VARIABLE, unpinned
 
 
 class Claim(NamedTuple):
@@ -30,6 +30,9 @@ class Claim(NamedTuple):
     job: Sequence[Card] = ()
     #: For a rank, its own GPU.
     own: Card | None = None
+    limits: tuple[Limit, ...] = ()
+    #: Why it gets less than a whole GPU, if it had not asked for less.
+    note: str = ""
 
     def __str__(self) -> str:
         return describe(self.size, self.count)
@@ -52,19 +55,19 @@ def scheduled(machine: Machine, request: Request) -> Iterator[Assignment | None]
 def resolve(request: Request, machine: Machine, given: Assignment | None) -> Claim:
     """The claim of a process that has no session."""
     lease_id, rank = os.environ.get(LEASE_VARIABLE), _schedulers.rank()
-    size = request.size
-    if size is None and given and lease_id is None:
-        if given.needs_mem:
-            raise InvalidRequestError(given.needs_mem, fix="Give `mem`.")
-        size = Size(share=given.share)
-    claim = within_assignment(request, size or WHOLE, machine, given)
-
     leases = machine.ledger.read(machine.uuids).leases if lease_id else ()
     parent = next((lease for lease in leases if lease.id == lease_id and lease.holder), None)
+    claim = on_assigned_gpus(request, machine, given)
+    if not machine.simulated:
+        limits = _schedulers.limits(machine.cards, unpinned(os.environ))
+        claim = claim._replace(limits=limits)
+
     if parent and rank:
         job = [c for c in machine.bound() or machine.inherited() if c.uuid in parent.parts]
         if job:
             return _for_rank(claim, machine, rank, parent, job)
+    if given and given.task and (task := _for_task(claim, machine, given.task, parent)):
+        return task
     if rank and rank.peers > 1:
         console.warn(
             "Each rank is claiming a GPU for itself, as cuda:0. They may share a card or wait for "
@@ -75,33 +78,98 @@ def resolve(request: Request, machine: Machine, given: Assignment | None) -> Cla
             f"This process asks for {claim}, under a lease of only {len(parent.parts)}.",
             fix="Give that lease more, as with `gpusession run --count`.",
         )
-    return claim._replace(inherited=parent)
-
-
-def within_assignment(
-    request: Request, size: Size, machine: Machine, given: Assignment | None
-) -> Claim:
-    """The request on the scheduler's GPUs. It raises if it is for more than the scheduler gave."""
-    claim = Claim(request, size, request.count, request.devices)
-    if given and given.cards:
-        asked = request.devices and visibility.requested(request.devices, machine.cards)
-        uuids = tuple(card.uuid for card in given.cards if not asked or card in asked)
-        if not uuids:
-            raise NoGpuError(f"devices={list(request.devices or ())} are not this task's GPUs.")
-        claim = Claim(request, size, len(uuids) if request.count == 1 else request.count, uuids)
-    largest = max((card.memory or 0 for card in machine.cards), default=0)
-    share = size.share or (size.nbytes or 0) / (largest or 2**63)
-    if given and given.most < 1 and share > given.most + 1e-6:
-        raise NoGpuError(f"{claim} is more than this job's {given.most:.0%} of one.")
+    if parent:
+        return claim._replace(inherited=parent)
+    if request.size is None and given and given.needs_mem:
+        raise InvalidRequestError(given.needs_mem, fix="Give `mem`.")
+    if request.size is None and (claim.limits or (given and given.share)):
+        return _as_given(claim, machine, given or Assignment(""))
     return claim
+
+
+def on_assigned_gpus(request: Request, machine: Machine, given: Assignment | None) -> Claim:
+    """The request, on the GPUs that the scheduler has named, if it has."""
+    claim = Claim(request, request.size or WHOLE, request.count, request.devices)
+    if not (given and given.cards):
+        return claim
+    asked = request.devices and visibility.requested(request.devices, machine.cards)
+    uuids = tuple(card.uuid for card in given.cards if not asked or card in asked)
+    if not uuids:
+        raise NoGpuError(f"devices={list(request.devices or ())} are not this task's GPUs.")
+    return claim._replace(count=len(uuids) if request.count == 1 else request.count, devices=uuids)
+
+
+def all_there_is(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Size:
+    """What a whole GPU means under the claim's limits."""
+    limit = _deciding_limit(claim, machine, cards)
+    if limit:
+        console.say(f"{reasons.allows(limit)}, so that is what it gets.")
+    return limit.size if limit else WHOLE
+
+
+def _as_given(claim: Claim, machine: Machine, given: Assignment) -> Claim:
+    """With no ``mem`` it gets its own part of what the scheduler has given."""
+    cards = machine.bound() or machine.inherited()
+    if claim.devices:
+        cards = [c for c in visibility.requested(claim.devices, machine.cards) if c in cards]
+    limit, part = _deciding_limit(claim, machine, cards), given.share or 1
+    if limit is None:
+        size = Size(share=given.share)
+    elif limit.size.nbytes:
+        size = Size(nbytes=int(limit.size.nbytes * part))
+    else:
+        size = Size(share=(limit.size.share or 1) * part)
+    why = " and ".join(filter(None, [limit and reasons.allows(limit), given.why_shared]))
+    return claim._replace(size=size, note=why and f"this process gets {size}, since {why}.")
+
+
+def _deciding_limit(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Limit | None:
+    """The one that sets the most that can be had on `count` of the cards at once."""
+    if not claim.limits:
+        return None
+    uuids = tuple(card.uuid for card in cards)
+    rooms = accounting.rooms(machine.glance(uuids)[0])
+    want, found = Want(WHOLE, claim.count, uuids, limits=claim.limits), []
+    for room in (rooms[uuid] for uuid in uuids if uuid in rooms):
+        limit = next(iter(placement.limits_on(room, want)), None)
+        most, whole = (placement.nominal(room, s) for s in (limit.size if limit else WHOLE, WHOLE))
+        found.append((most, limit) if most < whole else (whole, None))
+    return sorted(found, key=lambda pair: -pair[0])[: claim.count][-1][1] if found else None
+
+
+def _for_task(claim: Claim, machine: Machine, task: Rank, parent: Lease | None) -> Claim | None:
+    """One of several tasks asks for all of their GPUs, so it is a rank that needs to see them."""
+    if claim.request.size or claim.limits or not 1 < claim.count <= task.peers:
+        return None
+    job = machine.bound() or machine.inherited()
+    if len(job) != claim.count:
+        return None
+    own, sharers = job[task.local % len(job)], _sharers(task, len(job))
+    if parent and set(parent.parts) != {own.uuid}:
+        return None
+    guards.same_gpus(machine, claim.count, claim.devices, job)
+    # As a share it can shrink a little. A whole GPU would wait for another rank's stray context.
+    size = WHOLE if parent else Size(share=1 / sharers)
+    note = f"this rank gets {size}, since {sharers} tasks share GPU {own.index}."
+    return claim._replace(
+        size=size,
+        count=1,
+        inherited=parent,
+        job=job,
+        own=own,
+        note=note * (sharers > 1 and not parent),
+    )
+
+
+def _sharers(rank: Rank, gpus: int) -> int:
+    return len(range(rank.local % gpus, rank.peers, gpus))
 
 
 def _for_rank(
     claim: Claim, machine: Machine, rank: Rank, parent: Lease, job: Sequence[Card]
 ) -> Claim:
     guards.same_gpus(machine, claim.count, None, job)
-    own, gpus = job[rank.local % len(job)], len(parent.parts)
-    sharers = len(range(rank.local % gpus, rank.peers, gpus))
+    own, sharers = job[rank.local % len(job)], _sharers(rank, len(parent.parts))
     size = claim.size
     if size.whole and sharers > 1:  # All of it would leave the others waiting for ever.
         size = Size(nbytes=parent.parts[own.uuid].budget // sharers)

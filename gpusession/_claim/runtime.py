@@ -16,6 +16,7 @@ from .._core.request import Request
 from .._core.sizes import allowance
 from .._gpu.machine import Machine
 from .._ledger import location
+from .._schedulers.mps_limit import by_uuid
 from ..errors import IncompatibleError, InvalidRequestError
 from . import guards
 from .lease import HeldLease
@@ -101,6 +102,8 @@ class CudaRuntime(Runtime):
             pin.environment.change(
                 pin.mps.join({c.uuid: n for c, n in budgets(claim, lease).items()})
             )
+        elif len(lease.machine.cards) > 1:
+            pin.environment.change(by_uuid(claim.limits))
         plan = _plan(claim, lease, inherited)._replace(hard=hard)
         pin.caps.publish(plan)
         if hard and not driver.started():
@@ -119,14 +122,23 @@ def runtime_for(machine: Machine | None, pin: Pin) -> Runtime:
     return CudaRuntime(pin) if machine and not machine.simulated else Runtime(pin)
 
 
+def mps_server(request: Request, count: int) -> str | None:
+    if not request.mps:
+        return None
+    from .._gpu import mps
+
+    return mps.server_name(count)
+
+
 def too_old_for_mps(card: Card) -> bool:
     return card.capability is not None and card.capability < (7, 0)
 
 
 def budgets(claim: Claim, lease: HeldLease) -> dict[Card, int]:
-    """By visible GPU, in CUDA's order. A rank has its job's budget on the other ranks' GPUs."""
+    """By visible GPU, in CUDA's order. Elsewhere a rank has its job's budget, or else its own."""
     parts = {**(claim.inherited.parts if claim.inherited else {}), **lease.record.parts}
-    return {card: parts[card.uuid].budget for card in claim.job or lease.cards}
+    own = min(part.budget for part in lease.record.parts.values())
+    return {c: parts[c.uuid].budget if c.uuid in parts else own for c in claim.job or lease.cards}
 
 
 def _is_test_double(name: str) -> bool:
@@ -136,15 +148,17 @@ def _is_test_double(name: str) -> bool:
 def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
     visible, machine = budgets(claim, lease), lease.machine
     totals = dict(zip(inherited.uuids, inherited.totals, strict=True)) if inherited else {}
-    totals |= {reading.card.uuid: reading.capacity for reading in lease.readings}
+    # With unified memory the reserve is ours, and CUDA knows nothing of it.
+    totals |= {r.card.uuid: r.total if r.unified else r.capacity for r in lease.readings}
+    size, parent = lease.record.size, lease.record.parent
+    is_all = size.whole or bool(claim.own and not parent and size.share == 1)
     return Plan(
         pin=visibility.pin(list(visible), machine.cards, by_uuid=driver.finds_mps()),
         uuids=[card.uuid for card in visible],
         limits=[budget - allowance(budget) for budget in visible.values()],
         totals=[totals.get(card.uuid, max(totals.values())) for card in visible],
         split=dict(claim.request.backends),
-        sole=lease.record.size.whole
-        and (not lease.record.parent or bool(inherited and inherited.sole)),
+        sole=is_all and (not parent or bool(inherited and inherited.sole)),
         preallocate=not claim.request.growth,
         own=claim.job.index(claim.own) if claim.own and len(claim.job) > 1 else None,
         cards=[(card.name, card.capability) for card in lease.cards],

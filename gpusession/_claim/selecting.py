@@ -56,9 +56,9 @@ def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
             raise failure.error from None
         problem, fix = failure.error.problem, failure.error.fix
     else:
-        value = manager.device_list(machine.cards)
+        value = None if machine.simulated else manager.device_list(machine.cards)
         hidden = value is not None and visibility.names_no_gpu(value)
-        if machine.cards and (not hidden or machine.bound() or machine.simulated):
+        if machine.cards and (not hidden or machine.bound()):
             return machine
         problem, fix = "The NVIDIA driver finds no GPU.", "Check `nvidia-smi`."
         if machine.cards:

@@ -38,7 +38,9 @@ class Watchdog:
                     self._examine(process, reading, lease)
 
     def _examine(self, process: Process, reading: Reading, lease: Lease) -> None:
-        if process.strayed_from == lease.id and not self.strayed:
+        plan = self._caps.plan
+        is_another_ranks = plan and reading.card.uuid in plan.uuids
+        if process.strayed_from == lease.id and not (self.strayed or is_another_ranks):
             self.strayed_to = reading.card.index
             self.strayed = (
                 f"This job has strayed to GPU {reading.card.index}, which is outside its lease: "
@@ -48,7 +50,6 @@ class Watchdog:
                 f"{self.strayed} Other jobs there may run out of memory. Remove the line that sets "
                 "CUDA_VISIBLE_DEVICES."
             )
-        plan = self._caps.plan
         if process.lease == lease.id and plan and not plan.hard and _skips_our_hooks(process.pid):
             maps = processes.read(process.pid, "maps")
             for adapter in self._caps.adapters.values():

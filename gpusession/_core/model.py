@@ -97,6 +97,17 @@ class Parked(NamedTuple):
     budget: int
 
 
+class Limit(NamedTuple):
+    """The most that a scheduler allows on one GPU."""
+
+    uuid: str
+    size: Size
+    #: Who is limited, in words, such as "Slurm job 12".
+    of: str
+    #: Whether it holds for the sum of all the leases that have the same `of`.
+    pooled: bool = True
+
+
 class Lease(NamedTuple):
     id: str
     #: None if the entry cannot be read. It then claims its cards whole.
@@ -121,6 +132,9 @@ class Lease(NamedTuple):
     offer: Offer | None = None
     #: Others read a parked lease as a released one that holds nothing.
     parked: Parked | None = None
+    limits: tuple[Limit, ...] = ()
+    #: If it is a client of an MPS server, a name for that server.
+    server: str | None = None
 
     @property
     def is_leaving(self) -> bool:
@@ -150,6 +164,14 @@ class Want(NamedTuple):
     preferences: tuple[int, ...] = ()
     #: Whether it is a parked lease that wants its room back.
     returning: bool = False
+    limits: tuple[Limit, ...] = ()
+    #: The MPS server that it is certain to be a client of.
+    server: str | None = None
+
+    @property
+    def is_hidden_from_old_releases(self) -> bool:
+        """Release 8493615 would keep room for it while it cannot take that room."""
+        return self.low or bool(self.limits)
 
 
 class Waiter(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from .accounting import STRAY, Room, Tenant
-from .model import Want
+from .model import Limit, Want
 from .sizes import LEAST_BUDGET, GiB, MiB, Size
 
 #: A released session that holds no more than this has only its context left.
@@ -48,9 +48,32 @@ def _ruled_out(room: Room, size: Size, asked: int) -> str | None:
     return "too_small" if asked > limit else None
 
 
+def limits_on(room: Room, want: Want) -> list[Limit]:
+    """The tightest comes first. A sub-lease has none, since its parent has been counted."""
+    found = (limit for limit in want.limits if limit.uuid == room.reading.card.uuid)
+    return [] if room.within else sorted(found, key=lambda limit: nominal(room, limit.size))
+
+
+def counted_against(limit: Limit, tenants: Sequence[Tenant]) -> list[Tenant]:
+    claims = (tenant for tenant in tenants if limit.pooled and not tenant.lease.released)
+    return [t for t in claims if any(theirs.of == limit.of for theirs in t.lease.limits)]
+
+
+def left_under(limit: Limit, room: Room, tenants: Sequence[Tenant]) -> int:
+    return nominal(room, limit.size) - sum(t.amount for t in counted_against(limit, tenants))
+
+
+def tightest(room: Room, want: Want) -> Limit:
+    """The limit under which least is left."""
+    others = [tenant for tenant in room.tenants if tenant.lease.id != want.replaces]
+    return min(limits_on(room, want), key=lambda limit: left_under(limit, room, others))
+
+
 def fit(room: Room, want: Want) -> Fit:
-    size = want.size
+    size, limits = want.size, limits_on(room, want) if want.limits else ()
     asked = nominal(room, size)
+    if limits and asked > nominal(room, limits[0].size) and not shrinks(room, want):
+        return Fit(cause="over_limit", short=room.size)
     if cause := _ruled_out(room, size, asked):
         return Fit(cause=cause, short=room.size)
     others, taken, taken_whole = room.tenants, room.taken, room.taken_whole
@@ -58,11 +81,18 @@ def fit(room: Room, want: Want) -> Fit:
         rest = replace(room, tenants=tuple(t for t in others if t.lease.id != want.replaces))
         others, taken, taken_whole = rest.tenants, rest.taken, rest.taken_whole
     free = room.size - room.outsiders - taken
+    certain = free - room.unsettled
     if shrinks(room, want):
         return Fit(asked)
 
+    if limits:
+        left = min(left_under(limit, room, others) for limit in limits)
+        if left < (asked if size.share is None else _least(asked)):
+            return Fit(cause="limit_reached", short=asked - left)
+        free = min(free, left)
+
     in_the_way = max(1, taken + room.outsiders - room.display)
-    if room.reading.mode == "exclusive" and (room.busy or taken or _has_rival_server(room, want)):
+    if room.reading.mode == "exclusive" and _has_rival(room, others, want):
         return Fit(cause="exclusive", short=in_the_way)
     if taken_whole:
         return Fit(cause="taken_whole", short=in_the_way if size.whole else asked)
@@ -77,7 +107,7 @@ def fit(room: Room, want: Want) -> Fit:
     if free < least:
         return Fit(cause="full", short=least - free)
     budget = asked if asked <= free else free // MiB * MiB
-    return Fit(cause="settling") if budget > free - room.unsettled else Fit(budget)
+    return Fit(cause="settling") if budget > certain else Fit(budget)
 
 
 def shrinks(room: Room, want: Want) -> bool:
@@ -132,7 +162,10 @@ def _closest(
     return min(groups, key=cost)
 
 
-def _has_rival_server(room: Room, want: Want) -> bool:
+def _has_rival(room: Room, tenants: Sequence[Tenant], want: Want) -> bool:
+    """On a card in exclusive mode. The clients of one MPS server count as a single process."""
+    if room.busy or any(t.amount and t.lease.server != (want.server or "none") for t in tenants):
+        return True
     return not want.mps and any(process.kind == "service" for process in room.reading.processes)
 
 

@@ -14,11 +14,13 @@ from typing import NamedTuple
 from .accounting import Room, Tenant, rooms, unattributed
 from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
-from .placement import Distance, Fit, choose, fit, shrinks
+from .placement import Distance, Fit, choose, fit, shrinks, tightest
 
 #: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
 #: must not slip in between.
 _NEXT_OF_A_SWEEP = 0.5
+#: A GPU's UUID. With a limit's `of` as well, it is held back only from requests under that limit.
+_Hold = str | tuple[str, str]
 
 
 class Verdict(NamedTuple):
@@ -95,8 +97,8 @@ def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
     """
     wanted = set(me.want.gpus)
     earlier = (w for w in waiters if (w.arrival, w.id) < (me.arrival, me.id) and not w.stopped)
-    # A normal waiter may be of a release that cannot read a low one, and so would never wake it.
-    earlier = (w for w in earlier if w.want.low or not me.want.low)
+    if me.want.is_hidden_from_old_releases:  # Any other waiter may be one that would never wake it.
+        earlier = (w for w in earlier if w.want.is_hidden_from_old_releases)
     able = (
         w for w in earlier if w.holder.on_host == me.holder.on_host and wanted <= set(w.want.gpus)
     )
@@ -113,6 +115,14 @@ def lookouts(waiters: Iterable[Waiter]) -> list[Waiter]:
 
 def _place(waiter: Waiter) -> tuple[bool, int, int, str]:
     return waiter.want.low, waiter.turn, waiter.arrival, waiter.id
+
+
+def _holds(room: Room, found: Fit, want: Want) -> list[_Hold]:
+    """A job that has used up its own part of a GPU must not keep other jobs from theirs."""
+    uuid = room.reading.card.uuid
+    if found.cause != "limit_reached":
+        return [uuid]
+    return [(uuid, tightest(room, want).of)]
 
 
 class _Round:
@@ -135,9 +145,9 @@ class _Round:
         self.owners = frozenset(w.want.owner for w in line if w.want.owner)
         tenants = (t for view in views.values() for room in view.values() for t in room.tenants)
         self.has_offers = any(tenant.lease.offer for tenant in tenants)
-        self.held: set[str] = set()
+        self.held: set[_Hold] = set()
         #: The part of `held` that also stops requests with an owner.
-        self.held_firmly: set[str] = set()
+        self.held_firmly: set[_Hold] = set()
         self._emptied: dict[tuple[int, frozenset[str]], Room] = {}
 
     def serve(self) -> dict[str, Verdict]:
@@ -163,7 +173,7 @@ class _Round:
         view = self.views[on_host]
         rooms = {uuid: view[uuid] for uuid in want.gpus if uuid in view}
         fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
-        held = self.held_firmly if want.owner else self.held
+        held = self._held_from(want)
         shown = {
             uuid: Fit(cause="queue")
             if uuid in held and not found.cause and not shrinks(rooms[uuid], want)
@@ -184,6 +194,11 @@ class _Round:
                 return Verdict(rooms, shown, parks=tuple(id for ids in plan.values() for id in ids))
         return Verdict(rooms, shown, hopeless=not self._hold_back(want, rooms, fits))
 
+    def _held_from(self, want: Want) -> set[_Hold]:
+        held = self.held_firmly if want.owner else self.held
+        own = {limit.uuid for limit in want.limits if (limit.uuid, limit.of) in held}
+        return held | own if own else held
+
     def _hold_back(self, want: Want, rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> bool:
         """Keep the GPUs nearest to fitting from later requests. False if that could not help."""
         staying = frozenset(filter(None, (want.owner, want.replaces)))
@@ -193,12 +208,13 @@ class _Round:
         # From inside a container some of its GPUs may be out of sight. They may well be fine.
         if len(nearest) + len(want.gpus) - len(rooms) < want.count:
             return False
-        self.held.update(nearest)
+        holds = [hold for uuid in nearest for hold in _holds(rooms[uuid], fits[uuid], want)]
+        self.held.update(holds)
         # If it waits for a lease whose end waits for a later request, that request must pass.
         if not self.owners or all(
             self._fits_later(rooms[uuid], want, self.owners | staying) for uuid in nearest
         ):
-            self.held_firmly.update(nearest)
+            self.held_firmly.update(holds)
         return True
 
     def _fits_later(self, room: Room, want: Want, staying: frozenset[str]) -> bool:
@@ -210,7 +226,9 @@ class _Round:
     def _admit(self, waiter: Waiter, grant: Mapping[str, int]) -> None:
         want = waiter.want
         parts = {uuid: Part(budget) for uuid, budget in grant.items()}
-        lease = Lease(waiter.id, waiter.holder, parts, want.size)
+        lease = Lease(
+            waiter.id, waiter.holder, parts, want.size, limits=want.limits, server=want.server
+        )
         for view, (uuid, budget) in product(self.views.values(), grant.items()):
             room = view[uuid]
             # What a shrinking holder gives back is not on offer until it has said so itself.

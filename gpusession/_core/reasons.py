@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from .accounting import STRAY, Room, Tenant
-from .model import Card, Holder, Reason, Want
-from .placement import Fit, nominal
+from .model import Card, Holder, Limit, Reason, Want
+from .placement import Fit, counted_against, limits_on, nominal, tightest
 from .sizes import LEAST_BUDGET, show
 from .text import inert
 
@@ -37,6 +37,12 @@ def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> l
 def reason(room: Room, cause: str, want: Want) -> Reason:
     asked = nominal(room, want.size)
     others = [t for t in room.tenants if t.lease.id != want.replaces]
+    if cause == "over_limit":
+        return passed_over(room.reading.card, cause, allows(limits_on(room, want)[0]))
+    if cause == "limit_reached":
+        limit = tightest(room, want)
+        own = ", ".join(_named(counted_against(limit, others)))
+        return passed_over(room.reading.card, cause, f"{allows(limit)}, which is held by {own}")
     free = max(0, room.size - room.outsiders - sum(t.amount for t in others))
     holders = ", ".join(_holders(room, others))
     has = "the inherited lease has" if room.within else "it offers"
@@ -58,6 +64,10 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
     return passed_over(room.reading.card, cause, details[cause])
 
 
+def allows(limit: Limit) -> str:
+    return f"{limit.of} may use only {limit.size}"
+
+
 def _state(tenant: Tenant) -> str:
     if tenant.promised:
         return " (earlier in line)"
@@ -68,11 +78,16 @@ def _state(tenant: Tenant) -> str:
     return " left after release" if tenant.lease.released else ""
 
 
-def _holders(room: Room, tenants: list[Tenant]) -> list[str]:
+def _named(tenants: list[Tenant]) -> list[str]:
     largest = sorted(tenants, key=lambda t: -t.amount)
     named = [f"{who(t.lease.holder)} {show(t.amount)}{_state(t)}" for t in largest[:_MOST_NAMED]]
     if len(largest) > _MOST_NAMED:
         named.append(f"{len(largest) - _MOST_NAMED} more")
+    return named
+
+
+def _holders(room: Room, tenants: list[Tenant]) -> list[str]:
+    named = _named(tenants)
     if room.within and room.outsiders:
         named.append(f"the lease's own holder {show(room.outsiders)}")
     elif room.busy:

@@ -7,6 +7,7 @@ from ..errors import InvalidRequestError
 from .model import Card
 
 _INDEX = r"(?a)\s*([+-]?\d{1,18})"
+_PREFIXES = "GPU-", "MIG-"
 
 
 def names_no_gpu(value: str) -> bool:
@@ -43,7 +44,7 @@ def visible(value: str, cards: Sequence[Card]) -> list[Card]:
             index = int(number[1]) if number else -1
             named = [cards[index]] if 0 <= index < len(cards) else []
         else:
-            named = _by_uuid(entry, cards) if entry.startswith(("GPU-", "MIG-")) else []
+            named = _by_uuid(entry, cards) if entry.startswith(_PREFIXES) else []
         if not named:
             break
         if any(card in found for card in named):
@@ -76,8 +77,11 @@ def pin(chosen: Sequence[Card], cards: Sequence[Card], *, by_uuid: bool = False)
     Some libraries call ``int()`` on the entries, so indices are used wherever they are certain.
     """
     order = cuda_order(cards, "PCI_BUS_ID")
-    if by_uuid or order is None or not all(card.bus for card in cards):
-        return {"CUDA_VISIBLE_DEVICES": ",".join(card.uuid for card in chosen)}
+    has_prefixes = all(card.uuid.startswith(_PREFIXES) for card in chosen)  # A Jetson's has none.
+    is_certain = len(cards) == 1 or all(card.bus for card in cards)
+    if order is None or not is_certain or (by_uuid and has_prefixes):
+        uuids = (card.uuid if has_prefixes else f"GPU-{card.uuid}" for card in chosen)
+        return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}
     return {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(str(order.index(card)) for card in chosen),
@@ -93,6 +97,7 @@ def _by_uuid(prefix: str, cards: Sequence[Card]) -> list[Card]:
     matches: dict[str, list[Card]] = {}
     for card in cards:
         for uuid in (card.uuid, card.parent or ""):
-            if uuid.lower().replace("-", "").startswith(prefix):
+            written = uuid.lower().replace("-", "")
+            if written.startswith(prefix) or (uuid and f"gpu{written}".startswith(prefix)):
                 matches.setdefault(uuid, []).append(card)
     return next(iter(matches.values())) if len(matches) == 1 else []

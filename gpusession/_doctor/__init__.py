@@ -1,13 +1,14 @@
 """``gpusession doctor``: the machine, an environment, and a real matrix product in it."""
 
-from . import packages, server, trial
+from . import cuda_start, packages, server, trial
 from .report import Report
 
 
 def examine(python: str, timeout: float) -> Report:
     report = Report()
     machine = server.examine(report)
+    starts = machine and not machine.simulated and cuda_start.examine(report, max(timeout, 30))
     for build in packages.examine(report, python, machine, timeout):
-        if machine and not machine.simulated:
+        if starts:
             trial.run(report, python, build, timeout)
     return report

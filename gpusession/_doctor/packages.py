@@ -39,7 +39,7 @@ def examine(
         )
     report.facts.append(f"Python {answer.python} at {python}")
     _clashes(report, installed(answer.path))
-    found = [builds.read(name, site) for name, site in answer.sites.items()]
+    found = [answer.build(name) for name in answer.sites]
     if not found:
         report.facts.append(f"None of {', '.join(builds.TITLES.values())} is installed there.")
     return [build for build in found if _suits(report, build, machine, answer.path)]

@@ -52,7 +52,8 @@ def _no_driver(report: Report, failure: Unavailable) -> None:
         fix = "Start it with `--gpus all`, which needs NVIDIA's container toolkit on the host."
         report.add("visibility", evidence, fix, error=True)
     else:
-        cause = "visibility" if failure.cause == "no_access" else "driver_mismatch"
+        causes = {"no_access": "visibility", "no_driver": "driver_mismatch"}
+        cause = causes.get(failure.cause, failure.cause)
         report.add(cause, failure.error.problem, failure.error.fix, error=True)
 
 
@@ -111,7 +112,7 @@ def _cards(report: Report, machine: Machine, visible: Sequence[Card]) -> bool:
         if room is None:
             evidence = f"{title} cannot be used: {card.fault or 'it does not answer'}."
             fix = "Look for Xid errors in `dmesg`; it may need a reboot."
-            report.add("driver_mismatch", evidence, fix, error=not usable)
+            report.add("machine_fault", evidence, fix, error=not usable)
             continue
         mode, capability = room.reading.mode, ".".join(map(str, card.capability or "?"))
         holders = reasons.reason(room, "in_use", Want(WHOLE, 1, ())).detail

@@ -16,7 +16,6 @@ from .._os.native import system
 from ..errors import IncompatibleError, ReselectionError
 from . import mps_supervisor as supervisor
 
-LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
 _PRIVATE = "/tmp/gpusession-mps-"
 _LEAST_DRIVER = 495  # The first with a memory limit.
 _PATIENCE = 20
@@ -39,6 +38,20 @@ def check_possible(driver_version: str | None) -> None:
         raise unusable(f"driver {driver_version} would ignore the limit; it needs {_LEAST_DRIVER}")
 
 
+def server_name(count: int) -> str | None:
+    """The same for two jobs on a GPU only if they are certain to get the same server.
+
+    A server belongs to one user. A private daemon is also for one set of GPUs and one ``/tmp``.
+    """
+    if driver.finds_mps():
+        folder = os.stat(driver.mps_pipes())
+    elif count == 1:
+        folder = os.stat(os.path.dirname(_PRIVATE))
+    else:
+        return None
+    return f"{system.uid()}:{folder.st_dev}:{folder.st_ino}"
+
+
 class Client:
     """This process's use of a daemon."""
 
@@ -58,7 +71,7 @@ class Client:
         except OSError as error:
             raise unusable(f"its folder {pipes} cannot be used ({error.strerror})") from error
         limits = ",".join(f"{uuid}={budget // MiB}M" for uuid, budget in budgets.items())
-        return {driver.MPS_PIPES: pipes, LIMIT: limits}
+        return {driver.MPS_PIPES: pipes, driver.MPS_LIMIT: limits}
 
     def leave(self) -> None:
         if self.lock:

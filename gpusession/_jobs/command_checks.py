@@ -23,8 +23,8 @@ def builds_of(words: list[str]) -> tuple[dict[str, Any], ...]:
         probe = Probe(words[0])  # Only the interpreter knows its own path.
         with suppress(Unavailable):
             Machine()  # Meanwhile, what the claim must do anyway.
-        sites = probe.answer(timeout=10).sites
-        return tuple(builds.read(name, sites[name]) for name in names if name in sites)
+        answer = probe.answer(timeout=10)
+        return tuple(answer.build(name) for name in names if name in answer.sites)
     return ()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._boot import _gpusession_probe as script
+from .._boot import _gpusession_builds as builds, _gpusession_probe as script
 from .child import Child
 
 
@@ -19,10 +19,15 @@ class Answer(NamedTuple):
     python: str | None = None
     sites: Mapping[str, str] = {}
     path: Sequence[str] = ()
+    #: The newest CUDA of the driver library that it loads.
+    driver: Sequence[int] | None = None
     #: The kind, path and version of each CUDA library that it had loaded.
     libraries: Sequence[tuple[str, str, str | None]] = ()
     #: One entry of the matrix product.
     result: float | None = None
+
+    def build(self, name: str) -> dict[str, Any]:
+        return builds.read(name, self.sites[name]) | {"driver": self.driver}
 
 
 class Probe:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
-from .._core.model import Holder, Lease, Offer, Parked, Part, Waiter, Want
+from .._core.model import Holder, Lease, Limit, Offer, Parked, Part, Waiter, Want
 from .._core.sizes import Size
 from .._core.text import inert
 
@@ -53,7 +53,7 @@ def encode(entry: Lease | Waiter) -> bytes:
     assert entry.holder is not None
     record: dict[str, object] = {"version": VERSION, **entry.holder._asdict()}
     if isinstance(entry, Lease):
-        size = entry.size
+        size, limits = entry.size, entry.limits
         record |= {
             "gpus": {uuid: part._asdict() for uuid, part in entry.parts.items()},
             "since": entry.since,
@@ -63,17 +63,23 @@ def encode(entry: Lease | Waiter) -> bytes:
             "idle_after": entry.idle_after,
             "watcher": entry.watcher,
             "low": entry.low,
+            "server": entry.server,
         }
         if entry.parked:  # In these terms every release sees its room as free.
             empty = {u: p._replace(budget=0, held=0)._asdict() for u, p in entry.parts.items()}
             record |= {"idle": True, "gpus": empty, "parked": entry.parked._asdict()}
     else:
-        size = entry.want.size
+        size, limits = entry.want.size, entry.want.limits
         record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
         # Release 8493615 would keep room for a low waiter that is itself giving way, which is a
-        # deadlock. It cannot read a record with no "arrival", and so passes that waiter.
-        record["low_arrival" if record.pop("low") else "arrival"] = entry.arrival
-    return json.dumps(record | {"share": size.share, "bytes": size.nbytes}).encode()
+        # deadlock, and for one that is at its limit. It passes a record with no "arrival".
+        record[_arrival_key(entry.want)] = entry.arrival
+        del record["low"]
+    record["limits"] = [
+        {"gpu": limit.uuid, "of": limit.of, "pooled": limit.pooled, **_size_fields(limit.size)}
+        for limit in limits
+    ]
+    return json.dumps(record | _size_fields(size)).encode()
 
 
 def decode(name: Name, data: bytes) -> Lease | Waiter | None:
@@ -128,6 +134,8 @@ def _lease(id: str, record: Any) -> Lease:
         idle_after=None if record.get("idle_after") is None else _time(record["idle_after"]),
         watcher=None if record.get("watcher") is None else _count(record["watcher"]),
         parked=parked and Parked(_time(parked["since"]), _count(parked["budget"])),
+        limits=_limits(record),
+        server=_text(record.get("server")),
     )
 
 
@@ -141,12 +149,31 @@ def _waiter(id: str, record: Any) -> Waiter:
         replaces=_text(record["replaces"]),
         owner=_text(record["owner"]),
         mps=_typed(record["mps"], bool),
-        low="arrival" not in record,
+        low="low_arrival" in record,
         returning=_typed(record.get("returning", False), bool),
         preferences=tuple(map(_count, record.get("preferences", ()))),
+        limits=_limits(record),
+        server=_text(record.get("server")),
     )
-    arrival = _count(record["low_arrival" if want.low else "arrival"])
+    arrival = _count(record[_arrival_key(want)])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)
+
+
+def _arrival_key(want: Want) -> str:
+    return "low_arrival" if want.low else "limited_arrival" if want.limits else "arrival"
+
+
+def _limits(record: Any) -> tuple[Limit, ...]:
+    return tuple(
+        Limit(
+            _typed(x["gpu"], str), _size(x), inert(_typed(x["of"], str)), _typed(x["pooled"], bool)
+        )
+        for x in record.get("limits", ())
+    )
+
+
+def _size_fields(size: Size) -> dict[str, float | None]:
+    return {"share": size.share, "bytes": size.nbytes}
 
 
 def _holder(record: Any) -> Holder:

@@ -1,5 +1,6 @@
 """How much more of the host's memory a process could take. Linux only."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,14 @@ def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
                     used -= _figures(folder / "memory.stat").get(cache, 0)
                     if limit < figures["MemTotal:"] * 1024:
                         yield Ram("its cgroup", limit, max(0, limit - used))
+
+
+def file_cache(node: int, root: Path = Path("/")) -> int:
+    """The bytes of a NUMA node that only hold copies of files. Zero if that is not known."""
+    with suppress(OSError):
+        text = (root / f"sys/devices/system/node/node{node}/meminfo").read_text()
+        return 1024 * sum(map(int, re.findall(r"ctive\(file\): *(\d+) kB", text)))
+    return 0
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -106,6 +106,7 @@ class Room:
             return
         size = lease.size if lease.size.whole else Size(nbytes=max(lease.parked.budget, needed))
         want = Want(size, 1, (self.card.uuid,), "order", replaces=self.id, low=low, returning=True)
+        want = want._replace(limits=lease.limits)
         if first:
             ahead = [w.turn for w in contents.waiters if w.want.returning and w.want.low == low]
             earliest = min((w.turn for w in contents.waiters), default=time.time_ns())

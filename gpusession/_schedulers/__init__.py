@@ -5,11 +5,11 @@ There is one file for each of them, and every `Scheduler` in this folder is foun
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._caps import driver
 from .._core import visibility
-from .._core.model import Card
+from .._core.model import Card, Limit
 from ..errors import NoGpuError
 from .base import Assignment, Rank, Scheduler
 
@@ -30,6 +30,10 @@ def device_manager() -> Scheduler:
 def assignment(cards: Sequence[Card], count: int, *, simulated: bool) -> Assignment | None:
     deciding = (s for s in present() if s.applies_to_simulation or not simulated)
     return next(filter(None, (s.assignment(cards, count) for s in deciding)), None)
+
+
+def limits(cards: Sequence[Card], outer: Mapping[str, str]) -> tuple[Limit, ...]:
+    return tuple(limit for s in present() for limit in s.limits(cards, outer))
 
 
 def allocation() -> str:

@@ -1,11 +1,17 @@
 """What gpusession asks of a scheduler or launcher. By default it has decided nothing."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._core import visibility
-from .._core.model import Card
+from .._core.model import Card, Limit
+
+
+class Rank(NamedTuple):
+    local: int
+    #: How many ranks there are on this machine.
+    peers: int
 
 
 class Assignment(NamedTuple):
@@ -15,20 +21,15 @@ class Assignment(NamedTuple):
     advice: str
     #: Exactly these GPUs, if it has named some.
     cards: Sequence[Card] = ()
-    #: What no `mem` means, if that is not the whole GPU.
+    #: With no `mem`, its part of the GPU or of the job's limit, and why if that may surprise.
     share: float | None = None
-    #: The largest share that may be asked for.
-    most: float = 1.0
+    why_shared: str = ""
+    #: Its place among the tasks on this machine, if there are several.
+    task: Rank | None = None
     #: Why `mem` must be given, if it must.
     needs_mem: str = ""
     #: What to do if the process is bound to another GPU than these.
     reselection_fix: str = ""
-
-
-class Rank(NamedTuple):
-    local: int
-    #: How many ranks there are on this machine.
-    peers: int
 
 
 class Scheduler:
@@ -63,6 +64,10 @@ class Scheduler:
 
     def assignment(self, cards: Sequence[Card], count: int) -> Assignment | None:
         return None
+
+    def limits(self, cards: Sequence[Card], outer: Mapping[str, str]) -> Sequence[Limit]:
+        """*outer* is the environment as it was before any session."""
+        return ()
 
     def allocation(self) -> str:
         """If it ends this process's descendants with a job of its own, that job in words."""

@@ -1,13 +1,27 @@
-"""A Slurm job's GPUs, and each task's part of them."""
+"""A Slurm job's GPUs, and each task's part of them.
 
+A process that Slurm has started finds them in its environment. One that has come by ssh, or from
+the shell of `salloc`, has only the job's number, and the controller has to be asked.
+"""
+
+import functools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from .._caps import console
 from .._core import visibility
-from .._core.model import Card
-from .base import Assignment, Scheduler
+from .._core.model import Card, Limit
+from .._core.sizes import Size
+from .._os import processes
+from ..errors import NoGpuError
+from . import scontrol
+from .base import Assignment, Rank, Scheduler
+
+_MPS_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+#: The numbers from here on stand for the batch script, an interactive shell and the like.
+_SPECIAL_STEPS = 0xFFFFFFF0
 
 
 class Slurm(Scheduler):
@@ -21,11 +35,13 @@ class Slurm(Scheduler):
         if value is not None and value != given:
             return value
         if given is None:
-            return ""  # Without cgroups it can see other jobs' GPUs.
+            return _without_word_from_slurm() if cards else None
         # Those numbers are the node's. A cgroup shows only the job's GPUs, and numbers them from 0.
         shown = _not_denied(cards)
-        if len(shown) == len(given.split(",")):
+        if given and len(shown) == len(given.split(",")):
             return ",".join(card.uuid for card in shown if not card.fault)
+        if given and any(card.parent for card in cards):  # Slurm counts each slice. CUDA does not.
+            return ",".join(card.uuid for card in _cards(given, cards).values())
         return given
 
     def numbering(self, cards: Sequence[Card]) -> Sequence[Card] | None:
@@ -49,8 +65,18 @@ class Slurm(Scheduler):
         return f"not given to Slurm job {_job()}"
 
     def why_no_gpu(self) -> tuple[str, str] | None:
-        if _given() or not visibility.names_no_gpu(self.device_list(()) or ""):
+        if _given() != "" or not visibility.names_no_gpu(self.device_list(()) or ""):
             return None
+        if not _is_started_by_slurm() and (nodes := _ask().elsewhere):
+            return (
+                f"Slurm job {_job()} is on {nodes}, not on this machine.",
+                "Start this with `srun`.",
+            )
+        if _step() and os.environ.get("SLURM_JOB_GPUS"):
+            return (
+                f"This step was given none of the GPUs of Slurm job {_job()}.",
+                "Add --gres=gpu:1 to its `srun`.",
+            )
         return (
             f"Slurm job {_job()} was given no GPU.",
             "Submit it with --gres=gpu:1 or --gpus=1. If this cluster does not manage its GPUs, "
@@ -58,31 +84,134 @@ class Slurm(Scheduler):
         )
 
     def assignment(self, cards: Sequence[Card], count: int) -> Assignment | None:
-        gpus, shards = _number("SLURM_GPUS_ON_NODE"), _number("SLURM_SHARDS_ON_NODE")
-        tasks = _tasks_here()
-        if not shards:
-            # Tasks that each waited for a whole GPU would never meet at their first barrier.
-            sharers = math.ceil(tasks * count / gpus) if tasks > 1 and gpus else 1
-            advice = "Slurm decides which GPUs this job has: see --gres=gpu and --gpus."
-            return Assignment(advice, share=1 / sharers if sharers > 1 else None)
-        advice = f"This job has {shards} shards of a GPU: ask for more with --gres=shard."
-        per_gpu = _shards_per_gpu()
-        if per_gpu is None:
-            return Assignment(
-                advice,
-                needs_mem="This Slurm job shares a GPU through shards, and `scontrol show node` "
-                "did not say how large one is.",
+        gpus, tasks = _number("SLURM_GPUS_ON_NODE"), _tasks_here()
+        found = Assignment("Slurm decides which GPUs this job has: see --gres=gpu and --gpus.")
+        if has_part := _has_part_of_a_gpu():
+            advice = (
+                "For a larger part of a GPU, ask Slurm for more with --gres=shard or --gres=mps."
             )
-        part = min(1.0, shards / per_gpu)
-        return Assignment(advice, share=part / tasks, most=part)
+            found = Assignment(advice)
+            if _steps_share() is None and None in (_ask().shares or {0: None}).values():
+                problem = (
+                    "This Slurm job has a part of a GPU, and `scontrol` did not say how large."
+                )
+                found = Assignment(advice, needs_mem=problem)
+        if tasks == 1 or not (gpus or has_part):
+            return found
+        # Tasks that each waited for a whole GPU would never meet at their first barrier.
+        sharers = math.ceil(tasks * count / (gpus or 1))
+        found = found._replace(task=Rank(_number("SLURM_LOCALID"), tasks))
+        why = f"{sharers} of the step's tasks share each GPU"
+        return found._replace(share=1 / sharers, why_shared=why) if sharers > 1 else found
+
+    def limits(self, cards: Sequence[Card], outer: Mapping[str, str]) -> Sequence[Limit]:
+        if not _has_part_of_a_gpu():
+            return ()
+        job, ours, shares = self.allocation(), _steps_share(), _ask().shares or {}
+        numbered = _cards(_given() or "", cards)
+        known = {card.uuid: share for n, card in numbered.items() if (share := shares.get(n))}
+        if not known:
+            everywhere = dict.fromkeys(
+                (card.uuid for card in numbered.values() or cards), ours or 1
+            )
+            return _limits(everywhere, job)
+        found = _limits(known, job)
+        if ours and ours * len(known) < sum(known.values()) - 0.01:  # MPS's percentage is rounded.
+            found += _limits(dict.fromkeys(known, ours), f"step {_step() or 'batch'} of {job}")
+        return found
 
 
-def _job() -> str | None:
-    return os.environ.get("SLURM_JOB_ID")
+def _limits(shares: Mapping[str, float], of: str) -> list[Limit]:
+    return [Limit(uuid, Size(share=share), of) for uuid, share in shares.items() if share < 1]
+
+
+def _job() -> str:
+    return os.environ.get("SLURM_JOB_ID", "")
+
+
+def _ask() -> scontrol.Answer:
+    return scontrol.ask(_job())
+
+
+def _is_started_by_slurm() -> bool:
+    signs = "SLURMD_NODENAME", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE"
+    return not os.environ.keys().isdisjoint(signs)
+
+
+def _step() -> str | None:
+    """The number of the step, if `srun` has started this process."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_ordinary = step.isdecimal() and int(step) < _SPECIAL_STEPS
+    return step if is_ordinary and not _is_batch_script() else None
+
+
+def _is_batch_script() -> bool:
+    """A job that was submitted from inside a step inherits that step's variables.
+
+    So this goes by the title of Slurm's own process, such as ``slurmstepd: [12.batch]``.
+    """
+    if (title := _title_of_parent(_number("SLURM_TASK_PID"))).startswith(b"slurmstepd"):
+        return b".batch" in title
+    listed = os.environ.get("SLURM_JOB_GPUS", "?")
+    return (
+        os.environ.get("CUDA_VISIBLE_DEVICES")
+        == listed
+        != os.environ.get("SLURM_STEP_GPUS", listed)
+    )
+
+
+@functools.cache
+def _title_of_parent(pid: int) -> bytes:
+    return processes.read(processes.stat(pid).parent, "cmdline") if pid else b""
 
 
 def _given() -> str | None:
-    return os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    """Slurm's numbers for this process's GPUs. None if they are not known."""
+    if not _is_started_by_slurm():
+        shares = _ask().shares
+        return None if shares is None else ",".join(map(str, sorted(shares)))
+    if os.environ.get("SLURM_STEP_GPUS") and not _is_batch_script():
+        return os.environ["SLURM_STEP_GPUS"]
+    # A step inherits the batch script's list, even on another node or with --gres=none.
+    if _step() and "SLURM_GPUS_ON_NODE" not in os.environ:
+        return ""
+    return os.environ.get("SLURM_JOB_GPUS", "")
+
+
+def _without_word_from_slurm() -> str | None:
+    problem = f"`scontrol` did not say which GPUs Slurm job {_job()} has"
+    if "SLURM_JOB_NODELIST" in os.environ:  # The shell of `salloc`, which is seldom on that node.
+        raise NoGpuError(f"{problem}.", fix="Start this with `srun`, or set CUDA_VISIBLE_DEVICES.")
+    # Slurm has adopted an ssh session. Sites that do so also hide the other jobs' GPUs.
+    console.warn(f"{problem}, so every GPU that is visible here is taken to be its own.")
+    return None
+
+
+def _cards(given: str, cards: Sequence[Card]) -> dict[int, Card]:
+    """By Slurm's number."""
+    numbers, shown = sorted(map(int, re.findall(r"\d+", given))), _not_denied(cards)
+    order = visibility.cuda_order(shown, "PCI_BUS_ID") or shown
+    if len(order) == len(numbers):
+        return dict(zip(numbers, order, strict=True))
+    return {number: order[number] for number in numbers if number < len(order)}
+
+
+def _has_part_of_a_gpu() -> bool:
+    if _number("SLURM_SHARDS_ON_NODE"):
+        return True
+    if _is_started_by_slurm() and not _number(_MPS_PERCENTAGE):
+        return False
+    # A user may also set that percentage in a job that has whole GPUs.
+    shares = _ask().shares
+    return set(shares.values()) != {1} if shares else bool(_number(_MPS_PERCENTAGE))
+
+
+def _steps_share() -> float | None:
+    """Of each of its GPUs, by the environment. A step may have less than its job."""
+    if shards := _number("SLURM_SHARDS_ON_NODE"):
+        per_gpu = _ask().per_gpu
+        return per_gpu and shards / per_gpu / (_number("SLURM_GPUS_ON_NODE") or 1)
+    return _number(_MPS_PERCENTAGE) / 100 or None
 
 
 def _not_denied(cards: Sequence[Card]) -> list[Card]:
@@ -98,25 +227,9 @@ def _number(name: str) -> int:
 def _tasks_here() -> int:
     """From a list such as ``2(x3),1``, which only a step that `srun` started has."""
     node = _number("SLURM_NODEID")
-    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    listed = "" if _is_batch_script() else os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
         node -= int(repeats or 1)
         if node < 0:
             return max(1, int(tasks))
     return 1
-
-
-def _shards_per_gpu() -> float | None:
-    """Only the node's configuration has it, as in ``Gres=gpu:a100:4(S:0-1),shard:a100:16``."""
-    import subprocess
-
-    command = ["scontrol", "show", "node", os.environ.get("SLURMD_NODENAME", "")]
-    try:
-        shown = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    listed = re.sub(r"\(.*?\)", "", "".join(re.findall(r"\bGres=(\S+)", shown)))
-    totals = {"gpu": 0, "shard": 0}
-    for kind, count in re.findall(r"\b(gpu|shard):(?:[^:,]+:)?(\d+)(?:,|$)", listed):
-        totals[kind] += int(count)
-    return totals["shard"] / totals["gpu"] if all(totals.values()) else None

@@ -33,7 +33,7 @@ FOREIGN = (
     "CUPY_",
     "TF_",
     "PYTORCH_",
-    "SLURM_",
+    "SLURM",
     "JAX_",
     "LOCAL_",
     "NVIDIA_VISIBLE",

@@ -16,6 +16,7 @@ _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 #: The newer name. With both set, JAX gives the GPU up and runs on the CPU.
 _NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
 _PREFERENCES = (
     *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl"),
     *("jax_threefry_partitionable", "jax_debug_nans", "jax_numpy_rank_promotion"),
@@ -34,7 +35,7 @@ class Jax(Adapter):
     def settings(self, cap: Cap) -> dict[str, str]:
         name = _NEW_FRACTION if self.environment.original(_NEW_FRACTION) else _FRACTION
         return {
-            name: repr(_at_most(cap.fraction, self.environment.original(name))),
+            name: repr(self._fraction(cap, self.environment.original(name))),
             _PREALLOCATE: self.environment.original(_PREALLOCATE) or "false",
         }
 
@@ -53,6 +54,14 @@ class Jax(Adapter):
             self.uncapped(
                 "it started before acquire(), and its limit cannot change. Acquire first."
             )
+
+    def inspect(self, cap: Cap) -> None:
+        """The fraction was chosen before CUDA could say what it is a fraction of."""
+        if self._made_under and self.started() and not _is_unified():
+            reach = max(self.reach(n) for n, _ in cap.each())
+            if reach > 1.1 * max(self._made_under, *(limit for _, limit in cap.each())):
+                limit = f"{reach / 2**30:.1f} GiB"
+                self.uncapped(f"its limit is {limit}, since CUDA counts more memory than NVML.")
 
     def started(self) -> bool:
         return self._client() is not None
@@ -96,6 +105,15 @@ class Jax(Adapter):
             ) from error
         return devices[min(ordinal, len(devices) - 1)]  # A rank may have been given only its own.
 
+    def _fraction(self, cap: Cap, theirs: Any) -> float:
+        """With unified memory, a fraction above 1 asks for the host's memory, and may stay."""
+        if cap.sole and _is_unified():
+            # Our own setting may have replaced theirs before the script turned that on.
+            earlier = map(self.environment.original, (_NEW_FRACTION, _FRACTION))
+            beyond = (n for n in map(_number, (theirs, *earlier)) if n > 1)
+            return next(beyond, cap.fraction)
+        return _number(theirs) if 0 < _number(theirs) < cap.fraction else cap.fraction
+
     def _client(self) -> Any:
         return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
 
@@ -119,17 +137,26 @@ class Jax(Adapter):
         cap = self.cap() if plugin_name.lower() == "cuda" else None
         if cap:
             options = dict(options or {})
-            options["memory_fraction"] = _at_most(cap.fraction, options.get("memory_fraction"))
+            options["memory_fraction"] = self._fraction(cap, options.get("memory_fraction"))
             options["preallocate"] = cap.preallocate or options.get("preallocate", False)
             self._made_under = cap.least
             atexit.register(self.update_marks)  # JAX's own handler drops the client before ours.
             if options.get("allocator", "default") not in ("default", "bfc"):
                 self.uncapped(f"its {options['allocator']!r} allocator ignores the limit.")
+            elif _is_unified() and not cap.sole:
+                self.uncapped(
+                    f"with {_UNIFIED} it may fill the whole GPU. Claim one, or unset that."
+                )
         return original(plugin_name, options, *args, **kwargs)
 
 
-def _at_most(ours: float, theirs: Any) -> float:
+def _is_unified() -> bool:
+    """XLA then takes any fraction below 1 as 1."""
+    return os.environ.get(_UNIFIED, "").lower() in ("1", "true")
+
+
+def _number(value: Any) -> float:
     try:
-        return float(theirs) if 0 < float(theirs) < ours else ours
+        return float(value)
     except (TypeError, ValueError):
-        return ours
+        return 0

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -42,8 +43,7 @@ class Torch(Adapter):
         if self._set_fraction is None:
             self.uncapped("releases before 1.8 have no memory limit.")
             return
-        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
-            self.uncapped("PYTORCH_NO_CUDA_MEMORY_CACHING turns off the allocator that counts.")
+        self._check_caching()
         for owner in (cuda, cuda.memory):
             self.patch(owner, "set_per_process_memory_fraction", self._users_fraction)
         self.patch(cuda, "_lazy_init", self._lazy_init)
@@ -154,10 +154,21 @@ class Torch(Adapter):
         self.update_marks()
         original(ordinal)
 
+    def _check_caching(self) -> None:
+        """Up to release 2.6, any value at all turns it off."""
+        value = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")
+        release = tuple(map(int, re.findall(r"\d+", str(self.module.__version__))[:2]))
+        if value is not None and (value not in ("", "0") or release < (2, 7)):
+            self.uncapped(
+                f"PYTORCH_NO_CUDA_MEMORY_CACHING={value!r} turns off the allocator that counts. "
+                "Unset it."
+            )
+
     def _on_start(self) -> None:
         self._queued = False
         cap = self.cap() if self.attached else None
         if cap:
+            self._check_caching()  # The script may have set it since the import.
             self._limit(cap)
 
     def _limit(self, cap: Cap) -> None:

@@ -34,6 +34,12 @@ class Gpu:
     lost: bool = False
     #: Shares the host's memory, so NVML cannot report any.
     unified: bool = False
+    #: If it is a NUMA node, as on a GH200, what Linux keeps there until a job needs the room.
+    file_cache: int | None = None
+    #: What CUDA adds to the total, and NVML does not.
+    borrowed: int = 0
+    #: Its UUID has no prefix, and it is on no bus.
+    jetson: bool = False
     #: The sizes of its MIG slices.
     mig: tuple[int, ...] = ()
     #: Cards with the same number are joined by NVLink.
@@ -57,6 +63,8 @@ class Machine:
         process_list: If false, the process lists are not supported.
         process_memory: If false, the lists give no sizes, as on Windows.
         init_error: An NVML code for `nvmlInit` to return; `cuInit` then fails too.
+        cuda_error: A CUDA code for `cuInit` alone to return.
+        wide_entries: Whether a process takes 32 bytes in the lists, as with early 535 drivers.
         driver: The driver's version.
         cuda: The newest CUDA that the driver supports.
         linger: Seconds for which a dead process's memory stays in use, listed under no PID.
@@ -80,6 +88,8 @@ class Machine:
         process_list=True,
         process_memory=True,
         init_error=0,
+        cuda_error=0,
+        wide_entries=False,
         driver="580.95.05",
         cuda=13000,
         linger=0.0,
@@ -107,6 +117,8 @@ class Machine:
         header.process_list = process_list
         header.process_memory = process_memory
         header.init_error = init_error
+        header.cuda_error = cuda_error
+        header.wide_entries = wide_entries
         header.driver = driver.encode()
         header.cuda_version = cuda
         header.linger_ns = int(linger * 1e9)
@@ -175,6 +187,9 @@ class Machine:
         for index in self._family(gpu):
             self._header.devices[index].lost = True
 
+    def set_mode(self, gpu, mode):
+        self._device(gpu).mode = _MODES[mode]
+
     def set_display(self, gpu, nbytes):
         """Change what the graphics process holds."""
         device = self._device(gpu)
@@ -191,7 +206,10 @@ class Machine:
         self._header.device_count += 1
         device = self._header.devices[index]
         device.uuid = f"{'GPU' if parent == _NONE else 'MIG'}-{_uuid(index, self._seed)}".encode()
-        device.name = gpu.name.encode()
+        device.name = gpu.name.encode(errors="surrogateescape")
+        device.file_cache = _NONE if gpu.file_cache is None else gpu.file_cache
+        device.borrowed = gpu.borrowed
+        device.jetson = gpu.jetson
         device.memory = gpu.memory
         device.reserved = gpu.reserved
         device.major, device.minor = gpu.capability

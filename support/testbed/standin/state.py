@@ -22,7 +22,7 @@ def _numbers(names):
 class Device(ctypes.Structure):
     _fields_ = (
         *_numbers("memory reserved major minor mode display speed lost unified"),
-        *_numbers("parent slices nvlink pcie_switch peak"),
+        *_numbers("parent slices nvlink pcie_switch peak file_cache borrowed jetson"),
         ("uuid", ctypes.c_char * 48),
         ("name", ctypes.c_char * 96),
     )
@@ -39,7 +39,7 @@ class Header(ctypes.Structure):
     _fields_ = (
         *_numbers("gpu_count device_count context_bytes pids process_list process_memory"),
         *_numbers("init_error cuda_version linger_ns refusals context_count"),
-        *_numbers("checkpoint_us parks traps"),
+        *_numbers("checkpoint_us parks traps wide_entries cuda_error"),
         ("driver", ctypes.c_char * 80),
         ("unsupported", ctypes.c_char * 2048),
         ("devices", Device * MAX_DEVICES),

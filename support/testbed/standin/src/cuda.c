@@ -74,6 +74,7 @@ static int start(void) {
     if (!attach()) return NO_DEVICE;
     if (machine->init_error)
         return machine->init_error == NVML_VERSION_MISMATCH ? DRIVER_MISMATCH : NO_DEVICE;
+    if (machine->cuda_error) return machine->cuda_error;
     visible_count = find_visible(visible);
     if (visible_count == LISTED_TWICE) return INVALID_DEVICE;
     if (visible_count == 0) return NO_DEVICE;
@@ -89,7 +90,9 @@ int cuInit(unsigned flags) {
 
 int cuDriverGetVersion(int *version) {
     lock();
-    *version = attach() ? machine->cuda_version : 0;
+    /* It stands for a forward-compatibility package on this process's library path. */
+    const char *newer = getenv("STANDIN_COMPAT_CUDA");
+    *version = newer ? atoi(newer) : attach() ? machine->cuda_version : 0;
     return unlocking(SUCCESS);
 }
 
@@ -141,7 +144,7 @@ int cuDeviceGetUuid_v2(unsigned char uuid[16], int ordinal) {
 
 int cuDeviceTotalMem_v2(size_t *bytes, int ordinal) {
     TRY(check_device(ordinal));
-    *bytes = capacity(visible[ordinal]);
+    *bytes = capacity(visible[ordinal]) + visible[ordinal]->borrowed;
     return SUCCESS;
 }
 
@@ -345,7 +348,7 @@ int cuMemFreeHost(void *pointer) {
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
     TRY(check_context());
     const Device *device = visible[current - primaries];
-    *total = capacity(device);
+    *total = capacity(device) + device->borrowed;
     *available = *total - used(device);
     return SUCCESS;
 }

@@ -209,7 +209,7 @@ int nvmlDeviceGetIndex(Device *device, unsigned *index) {
 
 int nvmlDeviceGetUUID(Device *device, char *buffer, unsigned size) {
     ENTER_WITH(device);
-    return copy_text(buffer, size, device->uuid);
+    return copy_text(buffer, size, device->uuid + (device->jetson ? strlen("GPU-") : 0));
 }
 
 int nvmlDeviceGetName(Device *device, char *buffer, unsigned size) {
@@ -219,6 +219,7 @@ int nvmlDeviceGetName(Device *device, char *buffer, unsigned size) {
 
 int nvmlDeviceGetPciInfo_v3(Device *device, PciInfo *info) {
     ENTER_WITH(device);
+    if (device->jetson) return NOT_SUPPORTED;
     unsigned char bus = bus_of(device);
     *info = (PciInfo){.bus = bus, .device_id = 0x220410de};
     sprintf(info->legacy_bus_id, "0000:%02X:00.0", bus);
@@ -258,10 +259,21 @@ static int check_memory(const Device *device) {
     return device->slices ? NO_PERMISSION : device->unified ? NOT_SUPPORTED : SUCCESS;
 }
 
+static int64_t in_use(const Device *device) {
+    int64_t taken = used(device) + (device->file_cache == NONE ? 0 : device->file_cache);
+    return taken < capacity(device) ? taken : capacity(device);
+}
+
+int nvmlDeviceGetNumaNodeId(Device *device, unsigned *node) {
+    ENTER_WITH(device);
+    *node = 1000;
+    return device->file_cache == NONE ? NOT_SUPPORTED : SUCCESS;
+}
+
 int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
     ENTER_WITH(device);
     TRY(check_memory(device));
-    int64_t taken = used(device) + device->reserved;
+    int64_t taken = in_use(device) + device->reserved;
     *memory = (Memory){device->memory, device->memory - taken, taken};
     return SUCCESS;
 }
@@ -270,7 +282,7 @@ int nvmlDeviceGetMemoryInfo_v2(Device *device, MemoryV2 *memory) {
     ENTER_WITH(device);
     if (memory->version != MEMORY_V2) return ARGUMENT_VERSION_MISMATCH;
     TRY(check_memory(device));
-    int64_t taken = used(device);
+    int64_t taken = in_use(device);
     *memory = (MemoryV2){
         MEMORY_V2, device->memory, device->reserved, capacity(device) - taken, taken};
     return SUCCESS;
@@ -311,10 +323,23 @@ static int list_processes(Kind kind, Device *device, unsigned *count, Process *l
     return found > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
+/* Callers leave spare room in their lists, which is why the real fault did not crash them. */
+static int list_widely(Kind kind, Device *device, unsigned *count, Process *list) {
+    unsigned room = *count;
+    TRY(list_processes(kind, device, count, list));
+    if (!machine->wide_entries || !list) return SUCCESS;
+    if (*count * 32 > room * sizeof *list) return INSUFFICIENT_SIZE;
+    for (unsigned i = *count; i-- > 0;) {
+        memmove((char *)list + 32 * i, &list[i], sizeof *list);
+        memset((char *)list + 32 * i + sizeof *list, 0, 32 - sizeof *list);
+    }
+    return SUCCESS;
+}
+
 #define PROCESS_LIST(name, kind)                               \
     int name(Device *device, unsigned *count, Process *list) { \
         ENTER_WITH(device);                                    \
-        return list_processes(kind, device, count, list);      \
+        return list_widely(kind, device, count, list);         \
     }
 
 PROCESS_LIST(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE)

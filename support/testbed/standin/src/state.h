@@ -20,7 +20,7 @@ typedef _Atomic int64_t Shared;
 /* A card or a MIG slice. Cards come first, in NVML's order. */
 typedef struct {
     Shared memory, reserved, major, minor, mode, display, speed, lost, unified;
-    Shared parent, slices, nvlink, pcie_switch, peak;
+    Shared parent, slices, nvlink, pcie_switch, peak, file_cache, borrowed, jetson;
     char uuid[48], name[96];
 } Device;
 
@@ -34,7 +34,7 @@ typedef struct {
 typedef struct {
     Shared gpu_count, device_count, context_bytes, pids, process_list, process_memory;
     Shared init_error, cuda_version, linger_ns, refusals, context_count;
-    Shared checkpoint_us, parks, traps;
+    Shared checkpoint_us, parks, traps, wide_entries, cuda_error;
     char driver[80], unsupported[2048];
     Device devices[MAX_DEVICES];
     Context contexts[MAX_CONTEXTS];

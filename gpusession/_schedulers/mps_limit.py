@@ -1,0 +1,51 @@
+"""The memory limit for MPS that a platform has set, as Amazon ECS does for a part of a GPU."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from .._caps.driver import MPS_LIMIT
+from .._core import visibility
+from .._core.model import Card, Limit
+from .._core.sizes import MiB, Size
+from ..errors import InvalidRequestError
+from .base import Scheduler
+
+_OF = f"a process under this {MPS_LIMIT}"
+_ENTRY = r"(?ai)\s*(?:(\d{1,4})|((?:GPU|MIG)-[\w-]+))\s*=\s*(\d{1,12})\s*([KMG])i?B?\s*"
+
+
+class MpsLimit(Scheduler):
+    def is_present(self) -> bool:
+        return MPS_LIMIT in os.environ
+
+    def limits(self, cards: Sequence[Card], outer: Mapping[str, str]) -> Sequence[Limit]:
+        """The driver applies it to each process by itself, and numbers only the visible GPUs."""
+        value, shown = outer.get(MPS_LIMIT, ""), outer.get("CUDA_VISIBLE_DEVICES")
+        order = visibility.cuda_order(cards, outer.get("CUDA_DEVICE_ORDER"))
+        numbered = visibility.visible(shown, order or cards) if shown else order or cards
+        found = []
+        for entry in filter(str.strip, value.split(",")):
+            if not (match := re.fullmatch(_ENTRY, entry)):
+                raise InvalidRequestError(
+                    f"{MPS_LIMIT}={value!r} cannot be read, so this job's limit is not known.",
+                    fix="Write it as 0=6144M or GPU-UUID=6G, with commas between the GPUs.",
+                )
+            number, uuid, amount, unit = match.groups()
+            if uuid:
+                named = visibility.visible(uuid, cards)
+            elif order or (shown and not visibility.uses_indices(shown)):
+                named = list(numbered[int(number) :][:1])
+            else:  # Only CUDA knows which GPU has that number, so it holds for each.
+                named = list(cards)
+            size = Size(nbytes=int(amount) * 1024 ** (1 + "KMG".index(unit.upper())))
+            found += [Limit(card.uuid, size, _OF, pooled=False) for card in named]
+        return found
+
+
+def by_uuid(limits: Sequence[Limit]) -> dict[str, str]:
+    """The same setting in a form that stays true when a pin numbers the GPUs anew."""
+    sizes = [(limit.size.nbytes or 0, limit.uuid) for limit in limits if limit.of == _OF]
+    least = {uuid: nbytes for nbytes, uuid in sorted(sizes, reverse=True)}
+    value = ",".join(f"{uuid}={nbytes // MiB}M" for uuid, nbytes in least.items())
+    return {MPS_LIMIT: value} if value else {}
