@@ -126,3 +126,24 @@ def test_a_gpu_error_leaves_a_block_with_a_note_and_otherwise_as_it_was(build):
     lab.outsider(0, 22 * 2**30 + 2**29)
     assert "Likely cause: gpu_contention" in job(cublas)[2][0]
     assert job("fail(KeyError('gpu'))")[2] == []
+
+
+@pytest.mark.parametrize(
+    ("written", "cuda"),
+    [("64_112", [11, 2]), ("64_100", [10, 0]), ("64_12", [12]), ("11.8", [11, 8]), ("64", None)],
+)
+def test_tensorflows_cuda_version_is_plausible_or_unknown(tmp_path, written, cuda):
+    (platform := tmp_path / "tensorflow/python/platform").mkdir(parents=True)
+    info = f"build_info = {{'cuda_version': '{written}', 'is_cuda_build': True}}"
+    (platform / "build_info.py").write_text(info)
+    build = read("tensorflow", str(tmp_path))
+    assert build["cuda"] == cuda
+    assert judge(build, "card", (7, 5), (12, 4)) is None
+
+
+def test_a_job_is_judged_by_the_driver_library_that_it_loads(build):
+    lab = with_torch(build(AMPERE, cuda=11040), "12.4", "sm_86")
+    job = f"{sys.executable} -c 'import torch'"
+    assert "IncompatibleError" in lab.command("run", "sh", "-c", job).stderr
+    newer = lab.command("run", "sh", "-c", f"export STANDIN_COMPAT_CUDA=12040; {job}")
+    assert "it was imported" in newer.stderr

@@ -68,3 +68,16 @@ def test_lower_limits_of_the_users_are_kept(build):
     )
     assert job(OPTIONS)["memory_fraction"] == 0.1
     assert job("os.environ['CUPY_GPU_MEMORY_LIMIT']") == str(TOTAL // 10)
+
+
+def test_unified_memory_voids_the_cap_of_a_share_and_that_is_said(build):
+    job = build(1).holder("'8GiB'", TF_FORCE_UNIFIED_MEMORY="1")
+    job(POOL_LIMIT)
+    assert "JAX is not held to the budget: with TF_FORCE_UNIFIED_MEMORY" in job.said
+
+
+def test_on_a_whole_gpu_a_fraction_of_the_hosts_memory_is_kept(build):
+    job = build(1).holder(TF_FORCE_UNIFIED_MEMORY="1", XLA_PYTHON_CLIENT_MEM_FRACTION="4.0")
+    assert job(OPTIONS)["memory_fraction"] == 4
+    assert job(POOL_LIMIT.replace('"0.9"', '"4.0"')) == 4 * TOTAL
+    assert job.said == ""

@@ -12,6 +12,7 @@ from testbed.standin import GiB
 from tests.caps.test_jax import POOL_LIMIT
 from tests.claim.test_queue import service_order
 from tests.parking.conftest import Job
+from tests.schedulers.test_slurm import shown, with_scontrol, with_shards
 
 both_ways = pytest.mark.parametrize("order", [("release", "today"), ("today", "release")])
 
@@ -165,3 +166,14 @@ def test_the_release_sees_parked_room_as_free_and_is_kept_out_of_a_restore(build
     whole.kill()
     job.check_runs()
     assert (lab.machine.parks, lab.machine.traps, lab.machine.refusals) == (1, 0, 0)
+
+
+def test_the_release_keeps_no_room_for_a_job_that_is_at_its_limit(build, using):
+    lab = with_scontrol(build(2), shown("shard:4(IDX:1)"))
+    first, second = (with_shards(lab, shards=4, **using("today", lab)) for _ in range(2))
+    first("dev = acquire(0.3)")
+    second.wait_in_line("acquire(0.5).index")
+    other = lab.holder("0.5, devices=[1], timeout=0", **using("release", lab))
+    assert other("len(status().gpus[1].leases)") == 2
+    first("dev.release()")
+    assert second.result() == 1

@@ -10,6 +10,7 @@ from gpusession._core.model import (
     Card,
     Holder,
     Lease,
+    Limit,
     Offer,
     Part,
     Process,
@@ -21,13 +22,9 @@ from gpusession._core.model import (
 from gpusession._core.sizes import GiB, Size
 
 CAPACITY = {"GPU-a": 16 * GiB, "GPU-b": 16 * GiB, "GPU-c": 32 * GiB}
-SIZES = st.sampled_from(
-    [
-        Size(),
-        *(Size(share=s) for s in (0.1, 0.25, 0.5, 1.0)),
-        *(Size(nbytes=n * GiB) for n in (2, 7, 15)),
-    ]
-)
+#: These fit in half of any card.
+SMALL = [*(Size(share=s) for s in (0.1, 0.25, 0.5)), Size(nbytes=2 * GiB), Size(nbytes=7 * GiB)]
+SIZES = st.sampled_from([Size(), *SMALL, Size(share=1.0), Size(nbytes=15 * GiB)])
 GPUS = st.sampled_from(list(CAPACITY))
 PICK = st.integers(0, 99)
 
@@ -89,7 +86,8 @@ class Server(RuleBasedStateMachine):
             u: Part(b, use.get(u, 0), verdict.rooms[u].outsiders) for u, b in verdict.grant.items()
         }
         since = old.since if old else now
-        self.leases[id] = Lease(id, waiter.holder, parts, want.size, since, now, low=want.low)
+        lease = Lease(id, waiter.holder, parts, want.size, since, now, low=want.low)
+        self.leases[id] = lease._replace(limits=want.limits)
         for later in queue.sent_back(list(self.waiters.values()), waiter):
             self.waiters[later.id] = later._replace(turn=now)
 
@@ -101,6 +99,9 @@ class Server(RuleBasedStateMachine):
             company = [e for e in self.leases.values() if uuid in e.parts and e.id != id]
             assert not any(other.size.whole for other in company)
             assert not (want.size.whole and (company or self.outsiders[uuid]))
+            if want.limits:
+                ours = [e.parts[uuid].budget for e in company if e.limits == want.limits]
+                assert sum(ours) + part.budget <= CAPACITY[uuid] // 2
 
     def serve_all(self):
         while granted := [(id, v) for id, v in self.verdicts().items() if v.grant]:
@@ -113,9 +114,14 @@ class Server(RuleBasedStateMachine):
         count=st.integers(1, 2),
         policy=st.sampled_from(["spread", "pack", "order"]),
         low=st.booleans(),
+        has_shards=st.booleans(),
     )
-    def arrive(self, user, size, gpus, count, policy, low):
-        self.join(user, Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low))
+    def arrive(self, user, size, gpus, count, policy, low, has_shards):
+        want = Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low)
+        if has_shards and size in SMALL:
+            half = (Limit(uuid, Size(share=0.5), f"job {user}") for uuid in CAPACITY)
+            want = want._replace(limits=tuple(half))
+        self.join(user, want)
 
     @rule(which=PICK)
     def grant(self, which):
@@ -138,7 +144,7 @@ class Server(RuleBasedStateMachine):
     def resize(self, which, size):
         lease = pick(self.leases.values(), which)
         want = Want(size, len(lease.parts), tuple(lease.parts), "order", None, lease.id, lease.id)
-        id = self.join(lease.holder.uid, want)
+        id = self.join(lease.holder.uid, want._replace(limits=lease.limits))
         verdict = self.verdicts()[id]
         self.serve(id, verdict) if verdict.grant else self.waiters.pop(id)
 

@@ -46,7 +46,9 @@ def test_a_healthy_machine(build, bare):
         ([Gpu()] * 2, {}, "0,7,1", "warning visibility", "only the first 1"),
         ([Gpu(), Gpu(name="fast", speed=1)], {}, "0", "warning visibility", "means GPU 1"),
         ([Gpu(mode="prohibited")], {}, None, "error exclusive_mode", "PROHIBITED"),
-        ([Gpu(), Gpu(lost=True)], {}, None, "warning driver_mismatch", "GPU is lost"),
+        ([Gpu(), Gpu(lost=True)], {}, None, "warning machine_fault", "GPU is lost"),
+        ([Gpu()], {"cuda_error": 999}, None, "error machine_fault", "cuInit returned 999"),
+        ([Gpu()], {"cuda_error": 803}, None, "error driver_mismatch", "cuInit returned 803"),
     ],
 )
 def test_faults_of_the_machine(build, bare, gpus, options, visible, finding, words):
@@ -57,7 +59,8 @@ def test_faults_of_the_machine(build, bare, gpus, options, visible, finding, wor
 
 
 def test_a_slurm_job_without_a_gpu(build):
-    assert "was given no GPU" in doctor(build(1), SLURM_JOB_ID="1")[1]["error visibility"]
+    found = doctor(build(1), SLURM_JOB_ID="1", SLURMD_NODENAME="gpu07")[1]
+    assert "was given no GPU" in found["error visibility"]
 
 
 def test_a_container_without_gpus(build, bare):

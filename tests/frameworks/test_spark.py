@@ -36,7 +36,7 @@ while len(sc._jsc.sc().statusTracker().getExecutorInfos()) < 3:
     time.sleep(0.2)
 
 def address():
-    return TaskContext.get().resources()["gpu"].addresses[0]
+    return {uuids}[int(TaskContext.get().resources()["gpu"].addresses[0])]
 
 def compute(nbytes):
     cuda.context()
@@ -71,12 +71,14 @@ def cluster():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lab = Lab(folder, Machine(folder, [Gpu()] * 2))
-        (script := folder / "discover").write_text(lab.command("spark-discover", "--script").stdout)
+        script = folder / "discover"
+        script.write_text(lab.command("spark-discover", "--indices", "--script").stdout)
         script.chmod(0o755)
         settings = {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
         driver = lab.process(**settings, SPARK_WORKER_DIR=name, SPARK_LOCAL_DIRS=name)
         try:
-            driver.start(CLUSTER.format(script=str(script))).result(within=200)
+            start = CLUSTER.format(script=str(script), uuids=lab.machine.uuids)
+            driver.start(start).result(within=200)
             yield lab, driver
             driver("spark.stop()")
         finally:
@@ -187,6 +189,8 @@ def test_a_reused_worker_moves_if_it_can_and_refuses_if_it_is_bound(build):
 
 def test_several_addresses_and_a_renumbered_container(build):
     assert build(3).process()(TASK + "given('2', '1'); [g.index for g in acquire().gpus]") == [2, 1]
+    lab = build(2)
+    assert lab.process()(TASK + f"given({lab.machine.uuids[1]!r}); acquire().index") == 1
     boxed = build(2).process(NVIDIA_VISIBLE_DEVICES="4,5")
     assert boxed(TASK + "given('5'); acquire().index") == 1
     with pytest.raises(NoGpuError, match="more than one GPU"):

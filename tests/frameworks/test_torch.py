@@ -8,7 +8,7 @@ import pytest
 from gpusession import ReselectionError
 from testbed import wrong_cublas
 from testbed.lab import ROOT, eventually
-from testbed.standin import GiB, MiB
+from testbed.standin import GiB, Gpu, MiB
 from tests.doctor.test_doctor import doctor
 
 IMPORT = """
@@ -99,6 +99,18 @@ def test_an_allocator_without_a_cap_is_reported(lab):
     job = lab.holder("'8GiB'", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     job(IMPORT)
     assert "PyTorch is not held to the budget" in job.said
+
+
+@pytest.mark.parametrize(("release", "is_void"), [("2.6.0+cu124", True), ("2.7.0", False)])
+def test_up_to_release_2_6_even_a_zero_turns_the_allocator_off(lab, release, is_void):
+    job = lab.process(PYTORCH_NO_CUDA_MEMORY_CACHING="0")
+    job(IMPORT + f"torch.__version__ = {release!r}; acquire('8GiB')")
+    assert ("PyTorch is not held to the budget" in job.said) == is_void
+
+
+def test_the_cap_is_a_fraction_of_the_total_that_cuda_counts(build):
+    lab = build(Gpu(8 * GiB, borrowed=37 * GiB), runtime=True)
+    assert lab.holder("'4GiB'")(IMPORT + "fill()") == 3 * GiB
 
 
 def test_release_before_it_starts_lifts_the_cap(lab):

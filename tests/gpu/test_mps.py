@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpusession import IncompatibleError, ReselectionError
+from gpusession import AcquireTimeoutError, IncompatibleError, ReselectionError
 from testbed.lab import TESTBED, eventually
 from testbed.standin import Gpu
 
@@ -157,3 +157,38 @@ def test_a_child_does_not_keep_its_parents_limit(lab):
 def test_cards_that_are_too_old_for_the_limit_are_passed_over(build):
     lab = with_mps(build(Gpu(capability=(6, 1)), Gpu(), seed=os.urandom(8)))
     assert lab.holder("0.5, mps=True")("dev.index") == 1
+
+
+def test_only_a_daemon_that_is_alive_makes_the_pin_a_uuid(lab):
+    pipes = {"CUDA_MPS_PIPE_DIRECTORY": str(lab.folder)}
+
+    def pin():
+        return lab.holder("0.1, devices=[1]", **pipes)("os.environ['CUDA_VISIBLE_DEVICES']")
+
+    assert pin() == "1"
+    with subprocess.Popen(["nvidia-cuda-mps-control", "-f"], env=lab.env | pipes) as daemon:
+        try:
+            eventually((lab.folder / "nvidia-cuda-mps-control.pid").exists)
+            assert pin() == lab.machine.uuids[1]
+        finally:
+            daemon.kill()
+    assert pin() == "1"
+
+
+def test_clients_of_one_server_share_an_exclusive_card(lab):
+    lab.machine.set_mode(0, "exclusive")
+    request = "0.25, devices=[0], timeout=0"
+    clients = [lab.holder(f"{request}, mps=True") for _ in range(2)]
+    assert len({client(PIPES) for client in clients}) == 1
+    with pytest.raises(AcquireTimeoutError, match="EXCLUSIVE"):
+        lab.holder(request)
+    for client in clients:
+        client.kill()
+    lab.holder(request.replace("timeout=0", "timeout=30"))
+    with pytest.raises(AcquireTimeoutError, match="EXCLUSIVE"):
+        lab.holder(f"{request}, mps=True")
+
+
+def test_a_platforms_limit_is_never_raised(lab):
+    platform = {"CUDA_VISIBLE_DEVICES": "0", "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "0=6144M"}
+    assert lab.holder("mps=True", **platform)(LIMIT) == f"{lab.machine.uuids[0]}=6144M"

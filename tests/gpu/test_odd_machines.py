@@ -4,6 +4,9 @@ import psutil
 import pytest
 
 from gpusession import AcquireTimeoutError, NoGpuError
+from gpusession._gpu import facts
+from gpusession._os import ram
+from testbed.lab import CONTAINER, needs_namespaces
 from testbed.standin import GiB, Gpu, MiB
 
 OFFER = 24 * GiB - 256 * MiB
@@ -74,3 +77,38 @@ def test_a_size_in_bytes_finds_the_model_that_can_hold_it(build):
     assert [lab.holder("'20GiB'")("dev.name, dev.memory") for _ in range(2)] == [
         ("large", 20 * GiB)
     ] * 2
+
+
+def test_a_gpu_with_unified_memory_leaves_the_host_a_reserve(build):
+    offered = build(Gpu(unified=True)).holder()("dev.memory")
+    assert offered <= psutil.virtual_memory().total - GiB
+    assert facts.system_memory(120 * GiB, available=100 * GiB) == (120 * GiB, 8 * GiB, 20 * GiB)
+    assert facts.system_memory(8 * GiB, available=GiB // 2) == (8 * GiB, GiB, 7 * GiB)
+
+
+def test_file_cache_in_a_gpus_memory_is_not_use(build):
+    lab = build(Gpu(file_cache=3 * GiB))
+    assert lab.process()("with acquire(timeout=0) as dev: size = dev.memory\nsize") == OFFER
+    lab.outsider(0, 8 * GiB)
+    with pytest.raises(AcquireTimeoutError):
+        lab.holder("'16GiB', timeout=0")
+    assert lab.holder("'15GiB', timeout=0")("dev.memory") == 15 * GiB
+
+
+@needs_namespaces
+def test_in_a_container_only_what_linux_calls_file_cache_is_free(build, tmp_path):
+    lab = build(Gpu(file_cache=3 * GiB), pids="hidden")
+    lab.outsider(0, 8 * GiB)
+    with pytest.raises(AcquireTimeoutError):
+        lab.holder("'13GiB', timeout=0", prefix=CONTAINER)
+    (node := tmp_path / "sys/devices/system/node/node1").mkdir(parents=True)
+    lines = ["Active(anon): 7 kB", "Active(file):     1024 kB", "Inactive(file): 2048 kB"]
+    (node / "meminfo").write_text("".join(f"Node 1 {line}\n" for line in lines))
+    assert [ram.file_cache(number, tmp_path) for number in (0, 1)] == [0, 3 * MiB]
+
+
+def test_a_jetson_stays_visible(build):
+    lab = build(Gpu(jetson=True, unified=True))
+    job = lab.holder("0.2", uses=0)
+    assert job("os.environ['CUDA_VISIBLE_DEVICES'], len(cuda.visible())") == ("0", 1)
+    assert job("dev.release(); acquire(0.1).index") == 0

@@ -48,6 +48,7 @@ def test_a_healthy_environment_has_no_error(lab):
     assert done.returncode == 0
     assert done.stdout.count("is right") >= 3
     assert "PyTorch loaded cuBLAS" in done.stdout
+    assert "CUDA starts" in done.stdout
 
 
 def test_failures_in_a_job(lab):

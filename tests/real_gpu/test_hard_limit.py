@@ -1,6 +1,8 @@
 """The driver's own limit, on a real card."""
 
+import subprocess
 import sys
+import time
 
 import psutil
 
@@ -74,4 +76,27 @@ def test_run_with_mps_and_strict_without(lab):
     )
     assert ended.returncode < 0
     assert "over its budget" in ended.stderr
+    eventually(lambda: not mps_processes())
+
+
+def test_a_live_daemon_is_told_from_what_a_killed_one_leaves(lab):
+    pipes = dict.fromkeys(("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"), str(lab.folder))
+    (job := lab.process(**pipes))("from gpusession._caps.driver import finds_mps")
+    assert not job("finds_mps()")
+    with subprocess.Popen(["nvidia-cuda-mps-control", "-f"], env=lab.env | pipes) as daemon:
+        try:
+            eventually(lambda: job("finds_mps()"), within=10)
+            time.sleep(1)
+            assert job("finds_mps()")
+        finally:
+            daemon.kill()
+    assert (lab.folder / "control").exists()
+    assert not job("finds_mps()")
+
+
+def test_a_platforms_limit_is_the_budget_and_is_in_force(lab):
+    job = lab.holder("mps=True", CUDA_MPS_PINNED_DEVICE_MEM_LIMIT="0=3072M")
+    assert job("dev.memory") == 3 * GiB
+    assert 2 * GiB < job(RAW + "taken") < 3 * GiB
+    job.kill()
     eventually(lambda: not mps_processes())
