@@ -1,7 +1,6 @@
 """What only Slurm's controller knows: a job's GPUs on this node, and how large its shards are."""
 
 import os
-import platform
 import re
 import time
 from typing import NamedTuple
@@ -24,7 +23,9 @@ def ask(job: str) -> Answer:
     """Once in a process, since each question is a request to the cluster's one controller."""
     when, answer = _answers.get(job, (-_RETRY, Answer()))
     if answer == Answer() and (job not in _answers or time.monotonic() - when > _RETRY):
-        node = os.environ.get("SLURMD_NODENAME") or platform.node().partition(".")[0]
+        import socket
+
+        node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
         answer = parse(_show(job, node), node)
         _answers[job] = time.monotonic(), answer
     return answer
