@@ -209,6 +209,7 @@ def _wait_for_lease(
         preferences=tuple(places) if len(request.models) > 1 else (),
         limits=claim.limits,
         server=mps_server(request, claim.count) if not machine.simulated else None,
+        slack=claim.slack,
     )
     lease, sizer = PROCESS.new_lease(machine, request.label), None
     lease.meter.start(PROCESS.pin.caps, err_high=request.auto)

@@ -26,6 +26,15 @@ def started() -> bool:
     return bool(parked) or _device_count() is not None
 
 
+def start() -> None:
+    """Only on behalf of a framework that is starting CUDA, and will report any failure."""
+    import ctypes
+    from contextlib import suppress
+
+    with suppress(OSError):
+        ctypes.CDLL(LIBRARY).cuInit(0)
+
+
 def visible() -> list[str]:
     """The GPUs that CUDA sees, as bare hexadecimal UUIDs. Empty until it has started."""
     import ctypes

@@ -14,8 +14,8 @@ from . import guards, selecting
 from .caller import Caller
 from .lease import HeldLease
 from .nesting import Hold, Nesting, Use, use_at
-from .resolving import Claim, all_there_is, on_assigned_gpus, scheduled
-from .runtime import Runtime, budgets
+from .resolving import Claim, all_there_is, check_size_is_known, on_assigned_gpus, scheduled
+from .runtime import Runtime, budgets, mps_server
 from .waiting import Wait
 
 
@@ -105,8 +105,9 @@ class Grant:
     def resize(self, size: Size, timeout: float) -> None:
         if self.lease:
             request = self.claim.request
-            with scheduled(self.lease.machine, request):
+            with scheduled(self.lease.machine, request) as assignment:
                 if size.whole and not self.lease.record.parent:
+                    check_size_is_known(assignment)
                     cards = self.lease.cards
                     size = all_there_is(
                         self.claim._replace(count=len(cards)), self.lease.machine, cards
@@ -128,6 +129,9 @@ class Grant:
             return
         if request.mps and (size != old.size or not old.request.mps):
             self.runtime.check_mps(request, lease.machine, lease.cards)
+        joins_mps = request.mps and not (old.request.mps or lease.machine.simulated)
+        # Named as a newcomer would name it: joining changes where this process looks for MPS.
+        server = mps_server(request, len(lease.cards)) if joins_mps else None
         self._resize_lease(lease, size, timeout)
         before = self.runtime.pin.snapshot()
         try:
@@ -139,6 +143,8 @@ class Grant:
                 self._resize_lease(lease, old.size, 0)
             self.claim = old
             raise
+        if server:
+            lease.name_server(server)
         if request.label != old.request.label:
             lease.rename(request.label)
         lease.announce_size()

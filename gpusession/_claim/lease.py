@@ -142,15 +142,17 @@ class HeldLease:
         """Become the record of what is left of a lease."""
         self.readings, self._last_grant = ended.readings, (record := ended.record)
         self.estimate.may_still_hold(record)
-        self.note_leftovers(record.parts, record.parent, record.granted)
+        self.note_leftovers(record.parts, record.parent, record)
 
     def note_leftovers(
-        self, parts: Mapping[str, Part], parent: str | None, granted: float = 0
+        self, parts: Mapping[str, Part], parent: str | None, ended: Lease | None = None
     ) -> None:
         """Note what this process holds, so that it never waits for its own context."""
         held = self.estimate.held(list(parts))
         parts = {uuid: p._replace(budget=0, held=held.get(uuid, 0)) for uuid, p in parts.items()}
-        lease = Lease(fresh_id(), self.holder, parts, WHOLE, time.time(), granted, parent, True)
+        lease = Lease(fresh_id(), self.holder, parts, WHOLE, time.time(), 0, parent, True)
+        if ended:
+            lease = lease._replace(granted=ended.granted, limits=ended.limits, server=ended.server)
         self.entry = Entry(self.machine.ledger.location, lease)
         with suppress(GpuSessionError):  # The upkeep tries again.
             self.machine.ledger.save(self.entry)
@@ -165,6 +167,12 @@ class HeldLease:
 
     def rename(self, label: str | None) -> None:
         self._write_holder(self.holder._replace(label=label or program_name()[:LONGEST_LABEL]))
+
+    def name_server(self, server: str) -> None:
+        """It has become a client of MPS since its grant."""
+        assert self.entry is not None
+        self.entry.value = self.record._replace(server=server)
+        self.machine.ledger.save(self.entry)
 
     def end_with_process(self) -> None:
         """That process has ended. What it left running keeps the FIFO open, which wakes nobody."""

@@ -12,6 +12,7 @@ from .._core.model import Card, Lease, Limit, Want
 from .._core.request import Request, describe
 from .._core.sizes import WHOLE, Size
 from .._gpu.machine import Machine
+from .._os import processes
 from .._schedulers.base import Assignment, Rank
 from ..errors import InvalidRequestError, NoGpuError, ReselectionError
 from . import guards
@@ -31,8 +32,9 @@ class Claim(NamedTuple):
     #: For a rank, its own GPU.
     own: Card | None = None
     limits: tuple[Limit, ...] = ()
-    #: Why it gets less than a whole GPU, if it had not asked for less.
+    #: What to say at the grant, such as why a scheduler leaves it less than a whole GPU.
     note: str = ""
+    slack: int = 0
 
     def __str__(self) -> str:
         return describe(self.size, self.count)
@@ -80,11 +82,19 @@ def resolve(request: Request, machine: Machine, given: Assignment | None) -> Cla
         )
     if parent:
         return claim._replace(inherited=parent)
-    if request.size is None and given and given.needs_mem:
-        raise InvalidRequestError(given.needs_mem, fix="Give `mem`.")
+    if request.size is None:
+        check_size_is_known(given)
+    elif given and given.needs_mem:
+        return claim._replace(note=f"`mem` cannot be checked. {given.needs_mem}")
     if request.size is None and (claim.limits or (given and given.share)):
         return _as_given(claim, machine, given or Assignment(""))
     return claim
+
+
+def check_size_is_known(given: Assignment | None) -> None:
+    """Before a request for all that a scheduler has given."""
+    if given and given.needs_mem:
+        raise InvalidRequestError(given.needs_mem, fix="Give `mem`.")
 
 
 def on_assigned_gpus(request: Request, machine: Machine, given: Assignment | None) -> Claim:
@@ -146,18 +156,24 @@ def _for_task(claim: Claim, machine: Machine, task: Rank, parent: Lease | None) 
         return None
     own, sharers = job[task.local % len(job)], _sharers(task, len(job))
     if parent and set(parent.parts) != {own.uuid}:
-        return None
+        # Under `run -- srun`, the tasks share a lease whose holder is not among their ancestors.
+        is_shared = parent.holder and not processes.descends_from(parent.holder.pid)
+        covers = all(card.uuid in parent.parts for card in job)
+        return _for_rank(claim, machine, task, parent, job) if is_shared and covers else None
     guards.same_gpus(machine, claim.count, claim.devices, job)
-    # As a share it can shrink a little. A whole GPU would wait for another rank's stray context.
+    # A whole GPU would wait for the contexts that other ranks have made there. A share shrinks.
     size = WHOLE if parent else Size(share=1 / sharers)
-    note = f"this rank gets {size}, since {sharers} tasks share GPU {own.index}."
+    note = f"this task is rank {task.local} of {task.peers}, and may fill only GPU {own.index}."
+    if sharers > 1:
+        note += f" It gets {size}, since {sharers} tasks share that one."
     return claim._replace(
         size=size,
         count=1,
         inherited=parent,
         job=job,
         own=own,
-        note=note * (sharers > 1 and not parent),
+        note="" if parent else note,
+        slack=(task.peers - 1) * placement.IDLE_CONTEXT,
     )
 
 

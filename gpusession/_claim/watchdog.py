@@ -6,6 +6,7 @@ import re
 from .._caps import console
 from .._caps.caps import PLAN_VARIABLE, Caps
 from .._core.model import Lease, Process, Reading
+from .._core.placement import IDLE_CONTEXT
 from .._core.text import inert
 from .._gpu.attribution import attribute
 from .._gpu.machine import Machine
@@ -40,16 +41,17 @@ class Watchdog:
     def _examine(self, process: Process, reading: Reading, lease: Lease) -> None:
         plan = self._caps.plan
         is_another_ranks = plan and reading.card.uuid in plan.uuids
-        if process.strayed_from == lease.id and not (self.strayed or is_another_ranks):
+        is_only_a_context = is_another_ranks and (process.memory or 0) <= IDLE_CONTEXT
+        if process.strayed_from == lease.id and not (self.strayed or is_only_a_context):
             self.strayed_to = reading.card.index
             self.strayed = (
                 f"This job has strayed to GPU {reading.card.index}, which is outside its lease: "
                 f"{_name(process.pid)} runs there."
             )
-            self._warn(
-                f"{self.strayed} Other jobs there may run out of memory. Remove the line that sets "
-                "CUDA_VISIBLE_DEVICES."
-            )
+            fix = "Remove the line that sets CUDA_VISIBLE_DEVICES."
+            if is_another_ranks:
+                fix = "That GPU is another rank's. To have a part of every GPU, give `mem`."
+            self._warn(f"{self.strayed} Other jobs there may run out of memory. {fix}")
         if process.lease == lease.id and plan and not plan.hard and _skips_our_hooks(process.pid):
             maps = processes.read(process.pid, "maps")
             for adapter in self._caps.adapters.values():

@@ -167,6 +167,8 @@ class Want(NamedTuple):
     limits: tuple[Limit, ...] = ()
     #: The MPS server that it is certain to be a client of.
     server: str | None = None
+    #: How many bytes its share may shrink by, beyond what any share may.
+    slack: int = 0
 
     @property
     def is_hidden_from_old_releases(self) -> bool:

@@ -55,7 +55,7 @@ def limits_on(room: Room, want: Want) -> list[Limit]:
 
 
 def counted_against(limit: Limit, tenants: Sequence[Tenant]) -> list[Tenant]:
-    claims = (tenant for tenant in tenants if limit.pooled and not tenant.lease.released)
+    claims = (tenant for tenant in tenants if limit.pooled and not is_idle_context(tenant))
     return [t for t in claims if any(theirs.of == limit.of for theirs in t.lease.limits)]
 
 
@@ -72,7 +72,9 @@ def tightest(room: Room, want: Want) -> Limit:
 def fit(room: Room, want: Want) -> Fit:
     size, limits = want.size, limits_on(room, want) if want.limits else ()
     asked = nominal(room, size)
-    if limits and asked > nominal(room, limits[0].size) and not shrinks(room, want):
+    # A parked job that had outgrown its limit must still be able to come back.
+    allowed = min(asked, nominal(room, limits[0].size)) if limits else asked
+    if allowed < asked and not (want.returning or shrinks(room, want)):
         return Fit(cause="over_limit", short=room.size)
     if cause := _ruled_out(room, size, asked):
         return Fit(cause=cause, short=room.size)
@@ -87,9 +89,9 @@ def fit(room: Room, want: Want) -> Fit:
 
     if limits:
         left = min(left_under(limit, room, others) for limit in limits)
-        if left < (asked if size.share is None else _least(asked)):
-            return Fit(cause="limit_reached", short=asked - left)
-        free = min(free, left)
+        if left < (allowed if size.share is None else _least(allowed)):
+            return Fit(cause="limit_reached", short=allowed - left)
+        free = min(free, left + asked - allowed)
 
     in_the_way = max(1, taken + room.outsiders - room.display)
     if room.reading.mode == "exclusive" and _has_rival(room, others, want):
@@ -101,7 +103,7 @@ def fit(room: Room, want: Want) -> Fit:
             return Fit(cause="in_use", short=in_the_way)
         least, asked = LEAST_BUDGET, free
     elif size.share is not None and _shares(room, others) + size.share <= _share_limit(room):
-        least = _least(asked)
+        least = max(_least(asked) - want.slack, min(_least(asked), asked // 2))
     else:
         least = asked
     if free < least:

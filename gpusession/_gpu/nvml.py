@@ -125,8 +125,10 @@ class Nvml(Gpus):
             from .._os import ram
 
             # Linux keeps files in this GPU's memory, and gives way as soon as a job needs it.
-            others = 0 if itemised and system.on_host() else memory.used - ram.file_cache(node)
-            memory = memory._replace(used=min(memory.used, max(held, others)))
+            cache = ram.file_cache(node)
+            if cache is None:  # Then only a complete list of the processes tells what is in use.
+                cache = memory.used if itemised and system.on_host() else 0
+            memory = memory._replace(used=min(memory.used, max(held, memory.used - cache)))
         # A slice has no compute mode of its own, and is shared whatever its GPU's is.
         mode = facts.mode(None if card.parent else _ask("DeviceGetComputeMode", handle))
         reading = Reading(card, *memory, mode, listed or (), unified=unified)

@@ -154,6 +154,7 @@ def _waiter(id: str, record: Any) -> Waiter:
         preferences=tuple(map(_count, record.get("preferences", ()))),
         limits=_limits(record),
         server=_text(record.get("server")),
+        slack=_count(record.get("slack", 0)),
     )
     arrival = _count(record[_arrival_key(want)])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)

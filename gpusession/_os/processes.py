@@ -1,5 +1,6 @@
 """What Linux tells about another process. Elsewhere nothing is known."""
 
+import os
 from typing import NamedTuple
 
 _EXITING = 0x4  # PF_EXITING
@@ -23,6 +24,13 @@ def stat(pid: int) -> Stat:
     name = head.partition(b"(")[2].decode(errors="replace")
     exiting, ticks = bool(int(fields[6]) & _EXITING), int(fields[11]) + int(fields[12])
     return Stat(name, int(fields[1]), fields[0] in b"Tt", exiting, ticks / _TICKS_A_SECOND)
+
+
+def descends_from(ancestor: int) -> bool:
+    pid = os.getpid()
+    while pid not in (0, ancestor):
+        pid = stat(pid).parent
+    return pid == ancestor
 
 
 def pending_signals(pid: int) -> set[int]:

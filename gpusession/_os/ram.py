@@ -38,12 +38,12 @@ def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
                         yield Ram("its cgroup", limit, max(0, limit - used))
 
 
-def file_cache(node: int, root: Path = Path("/")) -> int:
-    """The bytes of a NUMA node that only hold copies of files. Zero if that is not known."""
+def file_cache(node: int, root: Path = Path("/")) -> int | None:
+    """The bytes of a NUMA node that only hold copies of files, if that is known."""
     with suppress(OSError):
         text = (root / f"sys/devices/system/node/node{node}/meminfo").read_text()
         return 1024 * sum(map(int, re.findall(r"ctive\(file\): *(\d+) kB", text)))
-    return 0
+    return None
 
 
 def _figures(path: Path) -> dict[str, int]:

@@ -4,15 +4,15 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from .._caps import console
 from .._caps.driver import MPS_LIMIT
 from .._core import visibility
 from .._core.model import Card, Limit
 from .._core.sizes import MiB, Size
-from ..errors import InvalidRequestError
 from .base import Scheduler
 
 _OF = f"a process under this {MPS_LIMIT}"
-_ENTRY = r"(?ai)\s*(?:(\d{1,4})|((?:GPU|MIG)-[\w-]+))\s*=\s*(\d{1,12})\s*([KMG])i?B?\s*"
+_ENTRY = r"(?ai)\s*(?:(\d{1,4})|((?:GPU|MIG)-[\w-]+))\s*=\s*(\d{1,12}(?:\.\d+)?)\s*([KMG])i?B?\s*"
 
 
 class MpsLimit(Scheduler):
@@ -27,10 +27,11 @@ class MpsLimit(Scheduler):
         found = []
         for entry in filter(str.strip, value.split(",")):
             if not (match := re.fullmatch(_ENTRY, entry)):
-                raise InvalidRequestError(
-                    f"{MPS_LIMIT}={value!r} cannot be read, so this job's limit is not known.",
-                    fix="Write it as 0=6144M or GPU-UUID=6G, with commas between the GPUs.",
+                console.warn(
+                    f"{entry!r} in {MPS_LIMIT} cannot be read, so the budget may be more than the "
+                    "driver allows. Write it as 0=6144M or GPU-UUID=6G."
                 )
+                continue
             number, uuid, amount, unit = match.groups()
             if uuid:
                 named = visibility.visible(uuid, cards)
@@ -38,7 +39,7 @@ class MpsLimit(Scheduler):
                 named = list(numbered[int(number) :][:1])
             else:  # Only CUDA knows which GPU has that number, so it holds for each.
                 named = list(cards)
-            size = Size(nbytes=int(amount) * 1024 ** (1 + "KMG".index(unit.upper())))
+            size = Size(nbytes=int(float(amount) * 1024 ** (1 + "KMG".index(unit.upper()))))
             found += [Limit(card.uuid, size, _OF, pooled=False) for card in named]
         return found
 

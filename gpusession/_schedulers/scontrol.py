@@ -17,6 +17,8 @@ class Answer(NamedTuple):
     elsewhere: str = ""
     #: How many shards, or units of MPS, make a whole GPU.
     per_gpu: float | None = None
+    #: What the job asked for: "gpu", "shard" or "mps".
+    kind: str | None = None
 
 
 def ask(job: str) -> Answer:
@@ -35,11 +37,12 @@ def parse(shown: str, node: str) -> Answer:
     """The output of ``show aliases``, ``show job`` and ``show node``, with details."""
     aliases = (line.removeprefix("scontrol:") for line in shown.splitlines() if "=" not in line)
     names = {node, *(line.strip() for line in aliases)}
-    per_gpu = _per_gpu("".join(re.findall(r"\bGres=(\S+)", shown)))
+    per_gpu = _per_gpu("".join(re.findall(r"(?m)^(?:scontrol: )*NodeName=.*? Gres=(\S+)", shown)))
     places = re.findall(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(\S*)", shown)
     for nodes, gres in places:
         if any(_is_among(name, nodes) for name in names):
-            return Answer(_shares(gres, per_gpu), per_gpu=per_gpu)
+            kinds = re.findall(r"(?:^|,)(gpu|shard|mps)\b", gres)
+            return Answer(_shares(gres, per_gpu), "", per_gpu, kinds[-1] if kinds else None)
     return Answer({} if places else None, ",".join(nodes for nodes, _ in places), per_gpu)
 
 

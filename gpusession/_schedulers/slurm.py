@@ -15,7 +15,6 @@ from .._core import visibility
 from .._core.model import Card, Limit
 from .._core.sizes import Size
 from .._os import processes
-from ..errors import NoGpuError
 from . import scontrol
 from .base import Assignment, Rank, Scheduler
 
@@ -65,6 +64,8 @@ class Slurm(Scheduler):
         return f"not given to Slurm job {_job()}"
 
     def why_no_gpu(self) -> tuple[str, str] | None:
+        if _given() is None and _is_shell_of_salloc() and not super().device_list(()):
+            return f"{_no_word()}.", "Start this with `srun`, or set CUDA_VISIBLE_DEVICES."
         if _given() != "" or not visibility.names_no_gpu(self.device_list(()) or ""):
             return None
         if not _is_started_by_slurm() and (nodes := _ask().elsewhere):
@@ -72,7 +73,7 @@ class Slurm(Scheduler):
                 f"Slurm job {_job()} is on {nodes}, not on this machine.",
                 "Start this with `srun`.",
             )
-        if _step() and os.environ.get("SLURM_JOB_GPUS"):
+        if _step() and (os.environ.get("SLURM_JOB_GPUS") or _ask().shares):
             return (
                 f"This step was given none of the GPUs of Slurm job {_job()}.",
                 "Add --gres=gpu:1 to its `srun`.",
@@ -90,6 +91,11 @@ class Slurm(Scheduler):
             advice = (
                 "For a larger part of a GPU, ask Slurm for more with --gres=shard or --gres=mps."
             )
+            if _ask().kind is None and not _number("SLURM_SHARDS_ON_NODE"):
+                advice += (
+                    f" `scontrol` did not answer, so that part is taken from {_MPS_PERCENTAGE}. "
+                    "If the job has whole GPUs, set that variable only after the claim."
+                )
             found = Assignment(advice)
             if _steps_share() is None and None in (_ask().shares or {0: None}).values():
                 problem = (
@@ -178,12 +184,20 @@ def _given() -> str | None:
     return os.environ.get("SLURM_JOB_GPUS", "")
 
 
+def _is_shell_of_salloc() -> bool:
+    """It is seldom on the job's node."""
+    return "SLURM_JOB_NODELIST" in os.environ
+
+
+def _no_word() -> str:
+    return f"`scontrol` did not say which GPUs Slurm job {_job()} has"
+
+
 def _without_word_from_slurm() -> str | None:
-    problem = f"`scontrol` did not say which GPUs Slurm job {_job()} has"
-    if "SLURM_JOB_NODELIST" in os.environ:  # The shell of `salloc`, which is seldom on that node.
-        raise NoGpuError(f"{problem}.", fix="Start this with `srun`, or set CUDA_VISIBLE_DEVICES.")
+    if _is_shell_of_salloc():
+        return ""
     # Slurm has adopted an ssh session. Sites that do so also hide the other jobs' GPUs.
-    console.warn(f"{problem}, so every GPU that is visible here is taken to be its own.")
+    console.warn(f"{_no_word()}, so every GPU that is visible here is taken to be its own.")
     return None
 
 
@@ -197,20 +211,19 @@ def _cards(given: str, cards: Sequence[Card]) -> dict[int, Card]:
 
 
 def _has_part_of_a_gpu() -> bool:
-    if _number("SLURM_SHARDS_ON_NODE"):
-        return True
-    if _is_started_by_slurm() and not _number(_MPS_PERCENTAGE):
+    hinted = _number("SLURM_SHARDS_ON_NODE") or _number(_MPS_PERCENTAGE)
+    if _is_started_by_slurm() and not hinted:
         return False
-    # A user may also set that percentage in a job that has whole GPUs.
-    shares = _ask().shares
-    return set(shares.values()) != {1} if shares else bool(_number(_MPS_PERCENTAGE))
+    # A job with whole GPUs may have set that percentage, or inherited either from its submitter.
+    return _ask().kind != "gpu" if _ask().kind else bool(hinted)
 
 
 def _steps_share() -> float | None:
     """Of each of its GPUs, by the environment. A step may have less than its job."""
-    if shards := _number("SLURM_SHARDS_ON_NODE"):
-        per_gpu = _ask().per_gpu
-        return per_gpu and shards / per_gpu / (_number("SLURM_GPUS_ON_NODE") or 1)
+    shards, answer = _number("SLURM_SHARDS_ON_NODE"), _ask()
+    if answer.kind == "shard" or (shards and answer.kind is None):
+        gpus = _number("SLURM_GPUS_ON_NODE") or 1
+        return shards / answer.per_gpu / gpus if shards and answer.per_gpu else None
     return _number(_MPS_PERCENTAGE) / 100 or None
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from testbed.standin import GiB, MiB
+from testbed.standin import GiB, Gpu, MiB
 
 TOTAL = 24 * GiB - 256 * MiB
 OPTIONS = "from jaxlib import xla_client; xla_client.generate_pjrt_gpu_plugin_options()"
@@ -36,7 +36,8 @@ def test_the_cap_is_applied_whenever_the_framework_is_imported(build, order):
 def test_a_resize_moves_the_cap_and_a_release_lifts_it(build):
     job = build(1).holder("'8GiB'")
     assert job("import jax; dev.resize('4GiB')" + POOL_LIMIT) == 3 * GiB
-    assert job("dev.release()" + POOL_LIMIT) == int(0.9 * TOTAL)
+    job = build(1).holder("'8GiB'")
+    assert job("import jax; dev.release()" + POOL_LIMIT) == int(0.9 * TOTAL)
 
 
 def test_a_child_that_knows_nothing_of_gpusession_is_capped(build):
@@ -81,3 +82,9 @@ def test_on_a_whole_gpu_a_fraction_of_the_hosts_memory_is_kept(build):
     assert job(OPTIONS)["memory_fraction"] == 4
     assert job(POOL_LIMIT.replace('"0.9"', '"4.0"')) == 4 * TOTAL
     assert job.said == ""
+
+
+def test_the_fraction_is_of_the_total_that_cuda_counts(build):
+    lab = build(Gpu(8 * GiB, borrowed=16 * GiB))
+    done = lab.command("run", "--mem", "4G", sys.executable, "-c", POOL_LIMIT + "print(limit)")
+    assert done.stdout == f"{3 * GiB}\n"

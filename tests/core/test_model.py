@@ -296,3 +296,10 @@ def test_room_is_not_kept_for_a_container_that_will_not_see_it():
     host = Waiter("2", Holder(2, "b", 2, True), Want(Size(share=0.25), 1, ("GPU-a",)), 2, 2)
     verdicts = queue.decide(Snapshot((reading,), (), (boxed, host)), lambda a, b: 2)
     assert (bool(verdicts["1"].grant), bool(verdicts["2"].grant)) == (False, True)
+
+
+def test_a_waiter_that_old_releases_cannot_read_does_not_rely_on_one_to_wake_it():
+    holder, plain = Holder(1, "a", 1, True), Want(Size(share=0.25), 1, ("GPU-a",))
+    limited = plain._replace(limits=(Limit("GPU-a", Size(share=0.5), "job"),))
+    line = [Waiter(str(n), holder, w, n, n) for n, w in enumerate([plain, limited, limited, plain])]
+    assert [queue.guide(line, waiter) for waiter in line] == [None, None, line[1], line[2]]

@@ -142,17 +142,26 @@ def test_a_step_gets_only_its_own_part_of_the_job(node):
     batch = "sbatch --wait {} -o out --wrap '{}'; cat out"
     [refusal] = grants(node, batch.format("--gres=gpu:1", "srun --gres=none ./claim"))
     assert "This step was given none of the GPUs" in refusal
+    [refusal] = grants(node, "salloc --gres=gpu:1 srun --gres=none ./claim")
+    assert "This step was given none of the GPUs" in refusal
     one_each = grants(node, "srun -n2 --gpus-per-task=1 ./claim '' 3")
     assert one_each == ["cuda:0 0 1.0", "cuda:0 1 1.0"]
     # The second job inherits the variables of a step that has four tasks and another GPU.
     inner = "sbatch --wait -n1 --gres=gpu:1 -o out --wrap ./claim; cat out"
     outer = f"srun -n4 --gres=gpu:1 sh -c 'test $SLURM_PROCID != 0 || ({inner})'"
     assert grants(node, outer) == ["cuda:0 1 1.0"]
+    # Here it inherits a count of shards, yet has the whole of whichever GPU Slurm picks.
+    [whole] = grants(node, f"srun --gres=shard:1 sh -c '{inner}'")
+    assert whole.endswith(" 1.0")
 
 
 def test_ranks_each_get_their_own_gpu_and_see_the_others(node):
     ranks = grants(node, "srun --ntasks-per-node=4 --gres=gpu:4 ./claim count=4 4")
     assert ranks == [f"cuda:{n} {n} 1.0" for n in range(4)]
+    run = f"{sys.executable} -m gpusession run --count 2"
+    for command in (f"{run} srun ./claim count=2 4", f"srun {run} ./claim count=2 4"):
+        batch = f"sbatch --wait -n2 --gres=gpu:2 -o out --wrap '{command}'; cat out"
+        assert grants(node, batch) == ["cuda:0 0 1.0", "cuda:1 1 1.0"], command
 
 
 @pytest.mark.parametrize(

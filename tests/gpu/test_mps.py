@@ -178,8 +178,12 @@ def test_only_a_daemon_that_is_alive_makes_the_pin_a_uuid(lab):
 def test_clients_of_one_server_share_an_exclusive_card(lab):
     lab.machine.set_mode(0, "exclusive")
     request = "0.25, devices=[0], timeout=0"
-    clients = [lab.holder(f"{request}, mps=True") for _ in range(2)]
+    first = lab.holder(request)
+    first("acquire(mps=True); cuda.context()")
+    clients = [first, lab.holder(f"{request}, mps=True")]
     assert len({client(PIPES) for client in clients}) == 1
+    first("dev.release()")
+    clients.append(lab.holder(f"{request}, mps=True"))
     with pytest.raises(AcquireTimeoutError, match="EXCLUSIVE"):
         lab.holder(request)
     for client in clients:

@@ -5,7 +5,6 @@ import pytest
 
 from gpusession import AcquireTimeoutError, NoGpuError
 from gpusession._gpu import facts
-from gpusession._os import ram
 from testbed.lab import CONTAINER, needs_namespaces
 from testbed.standin import GiB, Gpu, MiB
 
@@ -95,16 +94,29 @@ def test_file_cache_in_a_gpus_memory_is_not_use(build):
     assert lab.holder("'15GiB', timeout=0")("dev.memory") == 15 * GiB
 
 
-@needs_namespaces
-def test_in_a_container_only_what_linux_calls_file_cache_is_free(build, tmp_path):
-    lab = build(Gpu(file_cache=3 * GiB), pids="hidden")
-    lab.outsider(0, 8 * GiB)
+@pytest.mark.parametrize("pids", ["host", "hidden"])
+def test_only_what_linux_calls_file_cache_is_taken_to_be_free(build, pids):
+    lab = build(Gpu(file_cache=3 * GiB), pids=pids, linger=60)
+    (node := lab.folder / "sys/devices/system/node/node1000").mkdir(parents=True)
+    lines = ["Active(anon): 7 kB", "Active(file):     1048576 kB", "Inactive(file): 2097152 kB"]
+    (node / "meminfo").write_text("".join(f"Node 1000 {line}\n" for line in lines))
+    job = lab.process()
+    job(f"""
+        import functools, pathlib
+        from gpusession._os import ram
+        ram.file_cache = functools.partial(ram.file_cache, root=pathlib.Path({str(lab.folder)!r}))
+    """)
+    assert job("with acquire(timeout=0) as dev: size = dev.memory\nsize") == OFFER
+    lab.outsider(0, 8 * GiB).kill()  # The driver has yet to free its memory.
     with pytest.raises(AcquireTimeoutError):
-        lab.holder("'13GiB', timeout=0", prefix=CONTAINER)
-    (node := tmp_path / "sys/devices/system/node/node1").mkdir(parents=True)
-    lines = ["Active(anon): 7 kB", "Active(file):     1024 kB", "Inactive(file): 2048 kB"]
-    (node / "meminfo").write_text("".join(f"Node 1 {line}\n" for line in lines))
-    assert [ram.file_cache(number, tmp_path) for number in (0, 1)] == [0, 3 * MiB]
+        job("acquire('16GiB', timeout=0)")
+    assert job("acquire('15GiB', timeout=0).memory") == 15 * GiB
+
+
+@needs_namespaces
+def test_in_a_container_that_cannot_ask_linux_the_file_cache_counts_as_use(build):
+    with pytest.raises(AcquireTimeoutError):
+        build(Gpu(file_cache=3 * GiB), pids="hidden").holder("'22GiB', timeout=0", prefix=CONTAINER)
 
 
 def test_a_jetson_stays_visible(build):

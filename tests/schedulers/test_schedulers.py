@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gpusession import InvalidRequestError, NoGpuError
+from gpusession import NoGpuError
 from testbed.standin import GiB, Gpu
 
 MPS_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
@@ -57,7 +57,7 @@ def test_a_containers_list_that_names_nothing_gives_nothing(build, value):
         build(3).holder(NVIDIA_VISIBLE_DEVICES=value)
 
 
-@pytest.mark.parametrize("value", ["0=6144M", "0=6G", " 0 = 6gb ,", "{0}=6144MB"])
+@pytest.mark.parametrize("value", ["0=6144M", "0=6.0G", " 0 = 6gb ,", "{0}=6144MB"])
 def test_a_platforms_mps_limit_is_the_most_that_is_granted(build, value):
     lab = build(1)
     job = lab.process(**{MPS_LIMIT: value.format(*lab.machine.uuids)})
@@ -77,6 +77,10 @@ def test_that_limit_holds_for_each_process_and_follows_its_gpu(build):
 
 
 @pytest.mark.parametrize("value", ["6G", "0=lots", "0=-1G"])
-def test_a_limit_that_cannot_be_read_is_not_ignored(build, value):
-    with pytest.raises(InvalidRequestError, match="cannot be read"):
-        build(1).holder(**{MPS_LIMIT: value})
+def test_a_limit_that_cannot_be_read_is_not_ignored_silently(build, value):
+    assert f"in {MPS_LIMIT} cannot be read" in build(1).holder(**{MPS_LIMIT: value}).said
+
+
+def test_a_limit_that_is_too_small_for_any_job_is_named(build):
+    with pytest.raises(NoGpuError, match=f"context alone.*{MPS_LIMIT} may use only 512"):
+        build(1).holder(**{MPS_LIMIT: "0=512M"})

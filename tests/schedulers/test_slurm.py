@@ -6,8 +6,10 @@ import pytest
 
 from gpusession import AcquireTimeoutError, InvalidRequestError, NoGpuError
 from gpusession._schedulers.scontrol import Answer, parse
+from testbed.lab import eventually
 from testbed.standin import GiB, Gpu, MiB
 from tests.caps.test_jax import POOL_LIMIT
+from tests.parking.conftest import Job
 
 OFFER = 24 * GiB - 256 * MiB
 ALL = "[gpu.index for gpu in dev.gpus]"
@@ -16,7 +18,8 @@ HERE = platform.node().partition(".")[0]
 
 def shown(job, node="gpu:2,shard:16", nodes=HERE):
     return (
-        f"JobId=4711 JobState=RUNNING   Nodes={nodes} CPU_IDs=0-1 Mem=0 GRES={job} MinCPUsNode=1\n"
+        f"JobId=4711 JobName=a Gres=shard:1 JobState=RUNNING   "
+        f"Nodes={nodes} CPU_IDs=0-1 Mem=0 GRES={job} MinCPUsNode=1\n"
         f"NodeName={HERE} Gres={node} GresDrain=N/A GresUsed=gpu:0\n"
     )
 
@@ -101,6 +104,23 @@ def test_ranks_see_all_their_gpus_and_each_has_its_own(build):
     assert [len(gpu["leases"]) for gpu in lab.status()["gpus"]] == [0, 1, 1]
 
 
+def test_a_rank_may_have_a_context_on_another_ranks_gpu_and_no_more(build):
+    lab = build(4)
+    step = {
+        "SLURM_STEP_TASKS_PER_NODE": "4",
+        "SLURM_GPUS_ON_NODE": "4",
+        "SLURM_STEP_GPUS": "0,1,2,3",
+    }
+    first, *others = (in_slurm(lab, SLURM_LOCALID=n, **step) for n in "0123")
+    for rank in others:
+        rank("acquire(count=4); cuda.context(0)")
+    assert first("acquire(count=4, timeout=0).memory") == OFFER - 3 * 500 * MiB
+    assert "is rank 0 of 4, and may fill only GPU 0" in first.said
+    others[0]("cuda.alloc(2 * GiB)")
+    eventually(lambda: "That GPU is another rank's" in others[0].said)
+    assert "strayed" not in others[1].said
+
+
 def test_a_jobs_leases_never_add_up_to_more_than_its_shards(build):
     lab = with_scontrol(build(2), shown("shard:2(IDX:1)"))
     first, second = with_shards(lab), with_shards(lab)
@@ -159,7 +179,38 @@ def test_without_an_answer_the_size_of_a_shard_is_not_guessed(build):
     job = with_shards(with_scontrol(build(2)))
     with pytest.raises(InvalidRequestError, match="Give `mem`"):
         job("acquire()")
-    assert job("acquire('2GiB').index") == 1
+    assert job("dev = acquire('2GiB'); dev.index") == 1
+    assert "`mem` cannot be checked" in job.said
+    with pytest.raises(InvalidRequestError, match="did not say how large"):
+        job("dev.resize(None)")
+
+
+def test_what_a_release_leaves_behind_counts_against_the_shards(build):
+    lab = with_scontrol(build(2), shown("shard:2(IDX:1)"))
+    first, second = with_shards(lab), with_shards(lab)
+    first("with acquire(): cuda.context(); block = cuda.alloc(5 * GiB)")
+    with pytest.raises(AcquireTimeoutError, match="left after release"):
+        second("acquire('2GiB', timeout=0)")
+    assert first("with acquire(timeout=0) as dev: size = dev.memory\nsize") == OFFER // 4
+    first("cuda.free(block)")
+    assert second("acquire(timeout=10).memory") == OFFER // 4
+
+
+def test_a_parked_job_that_has_outgrown_its_shards_comes_back(build):
+    lab = with_scontrol(build(2, parking=0.0), shown("shard:2(IDX:1)"))
+    lab.env |= with_shards(lab)("{k: v for k, v in os.environ.items() if 'SLURM' in k}")
+    job = Job(lab, mebibytes=5700)
+    [id] = lab.submit(*job.words)
+    job.check_runs()
+    assert lab.command("park", id).returncode == 0
+    assert lab.machine.used(1) == 0
+    lab.command("resume", id)
+    job.check_runs()
+
+
+def test_shards_that_were_the_submitters_do_not_limit_a_whole_gpu(build):
+    job = with_shards(with_scontrol(build(2), shown("gpu:1(IDX:1)")))
+    assert job("acquire().memory") == OFFER
 
 
 @pytest.mark.parametrize(
@@ -180,10 +231,11 @@ def test_ssh_into_a_job_gets_that_jobs_gpu(build, cards, index):
 
 
 def test_ssh_with_no_answer_takes_what_is_visible_and_says_so(build):
-    lab = with_scontrol(build(1))
+    lab, salloc = with_scontrol(build(1)), {"SLURM_JOB_ID": "4711", "SLURM_JOB_NODELIST": "gpu07"}
     assert "did not say which GPUs" in lab.holder(SLURM_JOB_ID="4711").said
     with pytest.raises(NoGpuError, match="`srun`"):
-        lab.holder("0.1", SLURM_JOB_ID="4711", SLURM_JOB_NODELIST="gpu07")
+        lab.holder("0.1", **salloc)
+    assert lab.holder("fallback='cpu'", **salloc)("dev.device") == "cpu"
 
 
 def test_the_shell_of_salloc_does_not_take_the_login_nodes_gpu(build):

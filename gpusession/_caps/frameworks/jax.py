@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import IncompatibleError
+from .. import driver
 from ..adapter import Adapter, Cap
 
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -54,14 +55,6 @@ class Jax(Adapter):
             self.uncapped(
                 "it started before acquire(), and its limit cannot change. Acquire first."
             )
-
-    def inspect(self, cap: Cap) -> None:
-        """The fraction was chosen before CUDA could say what it is a fraction of."""
-        if self._made_under and self.started() and not _is_unified():
-            reach = max(self.reach(n) for n, _ in cap.each())
-            if reach > 1.1 * max(self._made_under, *(limit for _, limit in cap.each())):
-                limit = f"{reach / 2**30:.1f} GiB"
-                self.uncapped(f"its limit is {limit}, since CUDA counts more memory than NVML.")
 
     def started(self) -> bool:
         return self._client() is not None
@@ -135,6 +128,10 @@ class Jax(Adapter):
         **kwargs: Any,
     ) -> Any:
         cap = self.cap() if plugin_name.lower() == "cuda" else None
+        if cap and not driver.started():
+            # The client is about to do so. Only then is the total known that a fraction is of.
+            driver.start()
+            cap = self.cap()
         if cap:
             options = dict(options or {})
             options["memory_fraction"] = self._fraction(cap, options.get("memory_fraction"))
