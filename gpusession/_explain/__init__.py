@@ -1,15 +1,16 @@
 """Name the likely causes of a GPU failure, from a log or an exception.
 
 `text` turns any log into windows of plain text, `phrases` finds messages in them, `messages`,
-`codes`, `memory` and `versions` say what those mean, and `ranking` weighs the clues.
+`tables`, `memory` and `versions` say what those mean, and `ranking` weighs the clues.
 """
 
 from collections.abc import Iterable
 
 from ..errors import InvalidRequestError
-from . import text
+from . import tables, text
 from .causes import Cause
-from .phrases import scan
+from .messages import HARMLESS
+from .phrases import Scanner
 from .ranking import PHRASES, rank
 
 __all__ = ["Cause", "explain", "explain_stream"]
@@ -34,4 +35,8 @@ def explain(text_or_exception: str | bytes | BaseException) -> list[Cause]:
 
 def explain_stream(blocks: Iterable[bytes]) -> list[Cause]:
     """Like `explain`, for a log that arrives in pieces, cut anywhere."""
-    return rank(scan(text.windows(blocks), PHRASES))
+    scanner = Scanner(PHRASES, HARMLESS)
+    reported: tables.Reported = {}
+    for window, last in text.windows(blocks):
+        tables.search(scanner.scan(window, last), last, reported)
+    return rank(scanner.seen, reported)

@@ -1,4 +1,4 @@
-"""The ten causes, each with the check that confirms it and its usual fix."""
+"""The causes, each with the check that confirms it and its usual fix."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ FORK = "forked_after_init"
 VISIBILITY = "visibility"
 DUPLICATE = "duplicate_gpu"
 OWN_CODE = "not_gpu_setup"
+MACHINE = "machine_fault"
+SHARED_MEMORY = "shared_memory"
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ CHECKS = {
     "have the same card.",
     OWN_CODE: "Run the same step on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to get the real "
     "error and its line.",
+    MACHINE: "Run `nvidia-smi` and `gpusession doctor` on the host, and look for Xid or NVRM lines "
+    "in `dmesg`. Programs that used to work fail too.",
+    SHARED_MEMORY: "Run `df -h /dev/shm` where the job runs. It is small (Docker gives 64 MB) or "
+    "full.",
 }
 
 FIXES = {
@@ -83,4 +89,9 @@ FIXES = {
     "before the first collective call.",
     OWN_CODE: "This is the program's own code or data, not the GPU's set-up: look at its indices, "
     "labels, shapes, types and devices.",
+    MACHINE: "Have an administrator reload the nvidia_uvm module, reset the card or reboot. If the "
+    "fault returns, check the card's power, cooling and seating, and use another meanwhile.",
+    SHARED_MEMORY: "Start the container with `--shm-size=8g` or `--ipc=host`; in Kubernetes, mount "
+    "a memory-backed volume at /dev/shm. Otherwise free some of it, or use fewer loader workers.",
 }
+HOST_MEMORY_FIX = "The host's memory ran out, not the GPU's. Use fewer workers or smaller batches."

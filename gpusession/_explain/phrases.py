@@ -1,13 +1,13 @@
 """Find phrases in squeezed text.
 
-A phrase is a message as its library prints it. " ... " skips a little text, and a name in braces
-captures a value. Evidence is the phrase with its values filled in, so it is the same however the
-log was saved, and nothing else from the log reaches the terminal.
+A phrase is a message as its library prints it. " ... " skips a line or two, " .. " skips a few
+words, and a name in braces captures a value. Evidence is the phrase with its values filled in, so
+it is the same however the log was saved, and nothing else from the log reaches the terminal.
 """
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from .text import squeeze
 
@@ -19,6 +19,7 @@ SIZE = r"\d{1,20}(?:\.\d{1,6})?(?:bytes|[kmgtpe]ib|[kmgtpe]b?|b)"
 # Every repeat is bounded and every phrase starts with plain text, which keeps the time linear.
 _FIELDS = {
     " ... ": r".{0,240}?",
+    " .. ": r".{0,48}?",
     "{n}": r"(\d{1,20})",
     "{size}": f"({SIZE})",
     "{version}": r"(\d{1,5}(?:\.\d{1,3}){0,2})",
@@ -27,7 +28,8 @@ _FIELDS = {
     "{major}": r"(1[0-9]|[7-9])",
     "{lib}": r"((?:cudart|cublaslt|cublas|cudnn(?:_[a-z]{3,12}){0,3}|cufft|curand|cusolver"
     r"|cusparselt|cusparse|nccl|nvrtc-builtins|nvrtc|nvjitlink|nvtoolsext|nvvm|nvshmem_host"
-    r"|cufile|c10_cuda|torch_cuda|gpuarray))",
+    r"|cufile|c10_cuda|torch_cuda|gpuarray|nvinfer|cupti|cutensor|nvjpeg|npp[a-z]{1,4}))",
+    "{so}": r"((?:\.\d{1,4}){0,3})",
     "{next}": r"(?=(.{0,12}))",
     "{rest}": r"(?=(.{0,1500}))",
 }
@@ -35,21 +37,63 @@ _FIELD = re.compile("(" + "|".join(map(re.escape, _FIELDS)) + ")")
 _NOT_LETTERS = bytes(byte for byte in range(256) if not bytes([byte]).islower())
 _KEPT = 16
 _MARGIN = 32
+_SHORT = 1 << 13  # Below this size, a search for each phrase costs less than preparing `_needs`.
+_LONGEST_HARMLESS = 600
+_ALWAYS = 0  # It is no group of letters, and indexes the phrases that have too few for one.
 
 
-def scan(windows: Iterable[tuple[bytes, bool]], phrases: Sequence[str]) -> Seen:
-    seen: Seen = {}
-    for window, last in windows:
-        present = _quads(window.translate(None, _NOT_LETTERS))
-        for phrase in phrases:
-            if all(any(map(present.issuperset, ways)) for ways in _needs(phrase)):
-                _collect(phrase, window, last, seen)
-    return seen
+class Scanner:
+    """Finds *phrases* in one window after another, except inside those that are *harmless*."""
+
+    def __init__(self, phrases: tuple[str, ...], harmless: tuple[str, ...]) -> None:
+        self.seen: Seen = {}
+        self._phrases, self._harmless = phrases, harmless
+        self._met_harmless = False
+
+    def scan(self, window: bytes, last: bool) -> bytes:
+        """Return the window without its harmless messages."""
+        present = None if len(window) < _SHORT else _quads(window.translate(None, _NOT_LETTERS))
+        # The window may start in the middle of a harmless message that the last one had whole.
+        start = _LONGEST_HARMLESS if self._met_harmless and len(window) >= _SHORT else 0
+        self._met_harmless = False
+        for phrase in _candidates(self._harmless, window, present):
+            window, count = _pattern(phrase).subn(b";", window)
+            self._met_harmless |= count > 0
+        window = window[start:]
+        for phrase in _candidates(self._phrases, window, present):
+            _collect(phrase, window, last, self.seen)
+        return window
 
 
 def quote(phrase: str, values: Sequence[str] = ()) -> str:
     remaining = iter(values)
-    return _FIELD.sub(lambda field: next(remaining) if "{" in field[0] else field[0], phrase)
+    return _FIELD.sub(lambda field: next(remaining) if "{" in field[0] else " ... ", phrase)
+
+
+def _candidates(phrases: tuple[str, ...], window: bytes, present: set[int] | None) -> list[str]:
+    """Return the phrases that may be in the window, since compiling all of them would be slow."""
+    if present is None:
+        return [phrase for phrase in phrases if all(map(window.__contains__, _parts(phrase)))]
+    index = _index(phrases)
+    places = {place for quad in index.keys() & present for place in index[quad]}
+    places.update(index.get(_ALWAYS, ()))
+    return [
+        phrases[place]
+        for place in sorted(places)
+        if all(any(map(present.issuperset, ways)) for ways in _needs(phrases[place]))
+    ]
+
+
+@functools.cache
+def _index(phrases: tuple[str, ...]) -> dict[int, list[int]]:
+    """The places of the phrases, under groups of four letters of which a window must hold one."""
+    index: dict[int, list[int]] = {}
+    for place, phrase in enumerate(phrases):
+        letters = max((part.translate(None, _NOT_LETTERS) for part in _parts(phrase)), key=len)
+        keys = [letters[-7:][shift : shift + 4] for shift in range(4)] if len(letters) >= 7 else []
+        for quad in _quads(b"".join(keys)) or {_ALWAYS}:
+            index.setdefault(quad, []).append(place)
+    return index
 
 
 def _collect(phrase: str, window: bytes, last: bool, seen: Seen) -> None:
@@ -78,15 +122,18 @@ def _pattern(phrase: str) -> re.Pattern[bytes]:
 
 
 @functools.cache
+def _parts(phrase: str) -> list[bytes]:
+    return [squeeze(part.encode()) for part in _FIELD.split(phrase)[::2]]
+
+
+@functools.cache
 def _needs(phrase: str) -> list[list[set[int]]]:
     """For each plain part of a phrase, its groups of four letters at each of the four alignments.
 
     A window that holds the part has all the groups of one alignment. One pass over the window
     thus rules out nearly every phrase, where a search for each would take hundreds.
     """
-    parts = (
-        squeeze(part.encode()).translate(None, _NOT_LETTERS) for part in _FIELD.split(phrase)[::2]
-    )
+    parts = (part.translate(None, _NOT_LETTERS) for part in _parts(phrase))
     return [[_quads(part[shift:]) for shift in range(4)] for part in parts]
 
 

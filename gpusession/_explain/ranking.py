@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from . import codes, memory, versions
+from . import memory, tables, versions
 from .causes import (
     ARCH,
     CHECKS,
@@ -20,7 +20,7 @@ from .phrases import Seen, quote
 
 PHRASES = (
     *(phrase for rule in (*FAILURES, *CONTEXT) for phrase in rule.phrases),
-    *codes.PHRASES,
+    *tables.PHRASES,
     *memory.PHRASES,
     *versions.PHRASES,
 )
@@ -28,13 +28,11 @@ PHRASES = (
 _SPREAD = 50  # A cause this far behind the first is not worth the reader's time.
 _AMBIGUOUS = 50
 _QUOTED = 3
+_MOST_CAUSES = 4
 
 
-def rank(seen: Seen) -> list[Cause]:
-    found = dict(codes.named(seen))
-    for rule in (*FAILURES, *CONTEXT):
-        found.update({p: f'"{quote(p, seen[p][0])}"' for p in rule.phrases if p in seen})
-    clues = list(_apply(FAILURES, found))
+def rank(seen: Seen, reported: tables.Reported) -> list[Cause]:
+    clues = [*_apply(FAILURES, seen), *tables.clues(seen, reported)]
     if not clues:
         return []
 
@@ -45,7 +43,7 @@ def rank(seen: Seen) -> list[Cause]:
     # A plain lack of memory says nothing of the set-up; a library that fails to work may.
     if any(clue.cause == LIBRARY and clue.weight <= _AMBIGUOUS for clue in clues):
         suspects |= {ARCH, CONTENTION, DRIVER, EXCLUSIVE}
-    support = (*memory.clues(seen), *versions.clues(seen), *_apply(CONTEXT, found))
+    support = (*memory.clues(seen), *versions.clues(seen), *_apply(CONTEXT, seen))
     clues += [clue for clue in support if clue.cause in suspects]
     if versions.card_fits(seen):
         clues = [clue for clue in clues if clue.cause != ARCH or clue.weight > _AMBIGUOUS]
@@ -53,13 +51,14 @@ def rank(seen: Seen) -> list[Cause]:
     by_cause: dict[str, list[Clue]] = {}
     for clue in sorted(clues, key=lambda clue: -clue.weight):
         by_cause.setdefault(clue.cause, []).append(clue)
-    order = sorted(by_cause.values(), key=_score, reverse=True)
+    order = sorted(by_cause.values(), key=_score, reverse=True)[:_MOST_CAUSES]
     return [_cause(group) for group in order if _score(group) > _score(order[0]) - _SPREAD]
 
 
-def _apply(rules: Iterable[Rule], found: dict[str, str]) -> Iterator[Clue]:
+def _apply(rules: Iterable[Rule], seen: Seen) -> Iterator[Clue]:
     for rule in rules:
-        if evidence := next((found[p] for p in rule.phrases if p in found), None):
+        if phrase := next(filter(seen.__contains__, rule.phrases), None):
+            evidence = f'"{quote(phrase, seen[phrase][0])}"'
             for place, (cause, weight) in enumerate(rule.weights.items()):
                 yield Clue(cause, weight, evidence, "" if place else rule.fix)
 
@@ -71,5 +70,11 @@ def _score(group: list[Clue]) -> float:
 
 def _cause(group: list[Clue]) -> Cause:
     best = group[0]
-    evidence = list(dict.fromkeys(clue.evidence for clue in group))[:_QUOTED]
-    return Cause(best.cause, "; ".join(evidence), CHECKS[best.cause], best.fix or FIXES[best.cause])
+    evidence: list[str] = []
+    for clue in group:
+        # A rule and a table may both have found the same words.
+        words = clue.evidence.split('"')[1] if clue.evidence.startswith('"') else clue.evidence
+        if not any(words in earlier for earlier in evidence):
+            evidence.append(clue.evidence)
+    quoted = "; ".join(evidence[:_QUOTED])
+    return Cause(best.cause, quoted, CHECKS[best.cause], best.fix or FIXES[best.cause])

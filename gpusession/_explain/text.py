@@ -10,15 +10,18 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from . import records
+
 BLOCK = 1 << 20
 _OVERLAP = 1 << 14  # Holds the longest message, even with a prefix on each of its wrapped lines.
 _LONGEST_CHAIN = 1000
 
 _FOLD = bytes(range(256)).lower().replace(b"\r", b"\n")
 _NOT_TEXT = bytes([*range(9), *range(14, 27), *range(28, 32), *range(127, 256)])
-# Quotes differ between versions and get escaped; "|" frames a table, and "%" is what remains of a
-# box-drawing character in UTF-16.
-_FILLER = b" \t\n\v\f\"'`\\|%*"
+# Quotes differ between versions and get escaped; "|" frames a table, ">" quotes a reply, and "%" is
+# what remains of a box-drawing character in UTF-16.
+_FILLER = b" \t\n\v\f\"'`\\|%*>" + records.BACKSLASH
+_SQUEEZED_OUT = _NOT_TEXT + _FILLER + b"\r"
 
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[a-z]")
 _SPELLED_ESCAPES = (b"^[[", b"\\x1b[", b"\\u001b[", b"\\033[", b"#033[")
@@ -32,26 +35,38 @@ _PREFIXES = (
     rb"\d{1,3}:(?= )",  # srun --label
     rb"[a-z]{1,20}[-_][\w-]{1,40} {1,20}\|",  # docker compose
 )
-_PREFIX = re.compile(rb"\n(?:[ \t]{0,8}(?:" + b"|".join(_PREFIXES) + rb")){1,6}")
+_PREFIX = re.compile(rb"\n(?:[ \t>]{0,8}(?:" + b"|".join(_PREFIXES) + rb")){1,6}")
 _RANK = re.compile(rb"\[(?:rank|default)\d{1,6}\]:?")
 
 
 def squeeze(raw: bytes) -> bytes:
-    return raw.translate(_FOLD, _NOT_TEXT + _FILLER + b"\r")
+    return raw.translate(_FOLD, _SQUEEZED_OUT)
 
 
 def windows(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
     """Yield overlapping windows of squeezed text, each with whether it is the last."""
     held = bytearray(b"\n")
-    for piece in pieces:
-        held += piece.translate(_FOLD, _NOT_TEXT)
+    for piece in records.without_source(_folded(pieces)):
+        held += piece
         if len(held) >= BLOCK:
             yield _clean(bytes(held)), False
-            del held[:-_OVERLAP]
+            held[:-_OVERLAP] = records.continuation(held, len(held) - _OVERLAP)
     yield _clean(bytes(held)), True
 
 
+def _folded(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Gather small pieces, so that the first block shows what kind of file this is."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece.translate(_FOLD, _NOT_TEXT)
+        if len(block) >= BLOCK // 4:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
 def _clean(text: bytes) -> bytes:
+    text = records.unpack(text)
     for spelling in _SPELLED_ESCAPES:
         if spelling[:1] in text:  # Far quicker than the search for the whole of it.
             text = text.replace(spelling, b"\x1b[")

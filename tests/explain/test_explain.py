@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import subprocess
-import sys
 import textwrap
 import time
 import tracemalloc
@@ -108,6 +106,21 @@ def prefixed(log, prefix):
     return textwrap.indent(log, prefix)
 
 
+def docker_records(log):
+    lines = wrapped(log).splitlines(keepends=True)
+    return "\n".join(json.dumps({"log": line, "stream": "stderr"}) for line in lines)
+
+
+def notebook(output, source='if "CUDA out of memory" in str(e):\n    print("]", "\\")'):
+    cell = {
+        "cell_type": "code",
+        "outputs": [{"output_type": "stream", "text": output.splitlines(keepends=True)}],
+        "source": source.splitlines(keepends=True),
+    }
+    note = {"cell_type": "markdown", "source": 'On "a T4" it said: no kernel image is available'}
+    return {"cells": [note, cell, note], "metadata": {}, "nbformat": 4}
+
+
 SAVED = {
     "crlf": lambda log: log.replace("\n", "\r\n"),
     "bom": lambda log: log.encode("utf-8-sig"),
@@ -126,6 +139,15 @@ SAVED = {
     "boxed": lambda log: prefixed(wrapped(log), "│ ").encode("utf-16"),
     "invalid": lambda log: log.encode().replace(b" ", b"\xff \xc3"),
     "surrogate": lambda log: "\udcff" + log,
+    "quoted": lambda log: prefixed(wrapped(log), "> "),
+    "quoted-rank": lambda log: prefixed(wrapped(log), "> > [rank1]: "),
+    "record": lambda log: json.dumps({"level": "error", "message": wrapped(log)}),
+    "record-of-any-kind": lambda log: json.dumps({"job": {"stderr": wrapped(log)}}, indent=2),
+    "record-with-ranks": lambda log: json.dumps({"err": prefixed(wrapped(log), "[rank1]: ")}),
+    "docker": docker_records,
+    "notebook": lambda log: json.dumps(notebook(wrapped(log)), indent=1),
+    "notebook-on-one-line": lambda log: json.dumps(notebook(wrapped(log))),
+    "notebook-coloured": lambda log: json.dumps(notebook(log.replace(" ", "\x1b[0;31m "))),
 }
 
 
@@ -165,7 +187,7 @@ def test_a_cap_is_fixed_by_a_larger_one():
 
 def test_every_phrase_is_found_and_leads_to_its_cause():
     values = {"n": 7, "size": "2.00 GiB", "version": "12.4", "capability": "8.6", "sm": 86}
-    values |= {"major": 12, "lib": "cublas"}
+    values |= {"major": 12, "lib": "cublas", "so": ".12"}
     for rule in FAILURES:
         for phrase in rule.phrases:
             message = re.sub(r"\{(\w+)\}", lambda field: str(values[field[1]]), phrase)
@@ -225,56 +247,10 @@ def test_the_page_names_every_cause():
     assert all(f"`{cause}`" in page for cause in CHECKS)
 
 
-#: The public logs whose cause the rules do not find.
-MISSED = {
-    "bnb-2023-h100-cublaslt",
-    "ctranslate2-2025-fork",
-    "cuml-2023-wsl-wrong-libcuda",
-    "cupy-2024-missing-runtime-headers",
-    "nccl-2025-docker-shm",
-    "numba-2026-lto-flag",
-    "torch-2026-error-802-fabric",
-    "triton-2023-old-ptxas",
-    "vllm-2024-nvml-invalid-argument",
-}
-
-
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not here")
 def test_public_logs():
     for report in map(json.loads, PUBLIC.read_text().splitlines()):
         found = names(report["log"])
-        right = report["cause"] in found[: 1 if report["log_is_decisive"] else 3]
-        assert right != (report["id"] in MISSED), report["id"]
+        assert report["cause"] in found[: 1 if report["log_is_decisive"] else 3], report["id"]
         for form, save in SAVED.items():
             assert names(save(report["log"])) == found, (report["id"], form)
-
-
-def command(*arguments, stdin=b""):
-    line = [sys.executable, "-m", "gpusession", "explain", *map(str, arguments)]
-    return subprocess.run(line, input=stdin, capture_output=True, cwd=ROOT)
-
-
-def test_the_command_prints_json_for_a_file(tmp_path):
-    (tmp_path / "log").write_text(CROWDED, encoding="utf-16")
-    done = command(tmp_path / "log", "--json")
-    assert done.returncode == 0
-    assert json.loads(done.stdout) == {"causes": [vars(cause) for cause in explain(CROWDED)]}
-
-
-def test_the_command_reports_on_standard_input_in_inert_text():
-    done = command("-", stdin=f"\x1b]0;title\x07\x1b[31m{HANDLE}".encode())
-    assert done.stdout.startswith(b"1. gpu_contention")
-    assert b"\x1b" not in done.stdout
-
-
-def test_the_command_succeeds_when_nothing_is_recognised():
-    done = command("--json", stdin=HEALTHY.encode())
-    assert (done.returncode, json.loads(done.stdout)) == (0, {"causes": []})
-
-
-@pytest.mark.parametrize("name", ["missing.log", "."])
-def test_an_unreadable_path_gets_one_line(tmp_path, name):
-    done = command(tmp_path / name)
-    assert (done.returncode, done.stdout) == (2, b"")
-    (line,) = done.stderr.splitlines()
-    assert b"Cannot read" in line

@@ -7,30 +7,20 @@ from ..causes import (
     EXCLUSIVE,
     FORK,
     LIBRARY,
+    MACHINE,
     OWN_CODE,
-    OWN_MEMORY,
     VISIBILITY,
 )
 from .rule import Rule
 
 RULES = (
     Rule(
-        {EXCLUSIVE: 78, CONTENTION: 50, FORK: 25},
-        (
-            "devices are busy or unavailable",
-            "device(s) is/are busy or unavailable",
-            "cudaErrorDevicesUnavailable",
-            "CUDA_ERROR_DEVICE_UNAVAILABLE",
-        ),
-    ),
-    Rule(
         {EXCLUSIVE: 92},
         (
-            "exclusive-thread device already in use",
-            "cudaErrorDeviceAlreadyInUse",
-            "CUDA_ERROR_CONTEXT_ALREADY_IN_USE",
             "compute mode is set to EXCLUSIVE",
             "ComputeModeProhibited",
+            "<is|are|running> in <exclusive|exclusive process|EXCLUSIVE_PROCESS|prohibited> <"
+            "|compute >mode",
         ),
     ),
     # Older drivers call a taken exclusive card invalid, though the index was accepted a moment
@@ -50,11 +40,7 @@ RULES = (
     # A second selection, usually because the first card was taken.
     Rule(
         {EXCLUSIVE: 50, OWN_CODE: 40, VISIBILITY: 36},
-        (
-            "cannot set while device is active in this process",
-            "cudaErrorSetOnActiveProcess",
-            "Ignoring call to use({n}), GPU number",
-        ),
+        ("Ignoring call to use({n}), GPU number",),
     ),
     Rule(
         {EXCLUSIVE: 47, CONTENTION: 46, VISIBILITY: 44},
@@ -70,56 +56,36 @@ RULES = (
             "Lightning can't create new processes if CUDA is already initialized",
             "CUDA has been initialized before the `notebook_launcher`",
             "ReselectionError: ... forked",
+            "forked from pid {n} after CUDA driver init",
+            "forked subprocess where CUDA has already been initialized",
+            "Could not start distributed process. Libraries known to initialize",
+            "Cannot <use|initialize> CUDA <in|after> <|a >fork",
         ),
     ),
     Rule(
-        {FORK: 68, DRIVER: 38, VISIBILITY: 30},
+        {FORK: 68, MACHINE: 40, DRIVER: 38, VISIBILITY: 30},
         (
-            "CUDA error: initialization error",
-            "CUDA_ERROR_NOT_INITIALIZED",
-            "cudaErrorInitializationError",
-            "cuInit failed: initialization error",
-            "cuDeviceGet failed: initialization error",
-            "cuDeviceGet failed: not initialized",
-            "cuCtxCreate failed: initialization error",
-            "cuMemAlloc failed: initialization error",
-            "cuMemAlloc failed: not initialized",
             "CUDA: initialization error",
-            "CUDA failure 3: initialization error",
-            "Cuda failure 'initialization error'",
-            "number of gpus available: initialization error",
             "Status: initialization error",
             "Error 3: initialization error",
-            "CUDA driver initialization failed",
-            "cudaSuccess (3 vs. 0)",
             "(3) : initialization error",
         ),
     ),
     Rule(
         {VISIBILITY: 76, EXCLUSIVE: 25},
         (
-            "invalid device ordinal",
             "Invalid device id",
             "Bad device number {n}. Only",
             "invalid device index",
+            "Invalid <GPU|CUDA device> <id|index|ordinal>",
+            "invalid value for main_gpu",
+            "GPU device may be out of range",
         ),
     ),
     Rule(
-        {VISIBILITY: 52, EXCLUSIVE: 48},
-        (
-            "CUDA_ERROR_INVALID_DEVICE (",
-            "CUDA_ERROR_INVALID_DEVICE:",
-            "cudaErrorInvalidDevice:",
-        ),
-    ),
-    Rule(
-        {VISIBILITY: 72, DRIVER: 42},
+        {VISIBILITY: 72, DRIVER: 42, MACHINE: 38, LIBRARY: 34},
         (
             "No CUDA GPUs are available",
-            "no CUDA-capable device is detected",
-            "CUDA_ERROR_NO_DEVICE",
-            "cudaErrorNoDevice",
-            "cuInit failed: no device",
             "No visible GPU devices",
             "Found no NVIDIA driver on your system",
             "NVIDIA Driver was not detected",
@@ -128,12 +94,7 @@ RULES = (
             "libnvidia-ml.so.1: cannot open shared object file",
             "Could not load dynamic library 'nvcuda.dll'",
             "CUDA driver library cannot be found",
-            "NVML Shared Library Not Found",
-            "Failed to initialize NVML: Unknown Error",
-            "Failed to initialize NVML: Insufficient Permissions",
-            "GPU access blocked by the operating system",
             "could not select device driver",
-            "No devices were found",
             "no CUDA devices found",
             "No CUDA capable devices were detected",
             "could not find any GPU",
@@ -144,6 +105,28 @@ RULES = (
             "no supported devices found for platform CUDA",
             "but torch.cuda.is_available() is False",
             "no platforms that are instances of gpu are present",
+            "cuInit: UNKNOWN ERROR (303)",
+            "Failed to open libcuda.so.1",
+            "cuda driver can't be loaded",
+            "no compatible GPUs were discovered",
+            "no usable GPU found",
+            "no GPU resources available",
+            "GPUs requested but none are available",
+            "there are no visible CUDA devices",
+            "Failed to infer device type",
+            "0 active drivers ([])",
+            "unresolvable CDI devices",
+            "WSL environment detected but no adapters were found",
+            "nvidia-container-cli: .. unknown device",
+            "<Error|Exception>: <No|Found no|Could not find a|Cannot find a> <|NVIDIA |CUDA "
+            "|CUDA-capable |available |visible ><GPU|CUDA device>",
+            "<Error|Exception>: <CUDA|GPU|A GPU> <is not available|not available|is unavailable"
+            "|unavailable|device not found|not found|is required>",
+            "Torch is not able to use GPU",
+            "CUDA is required but not available",
+            "No visible GPU is found",
+            "can not run on your system since the accelerator is not available",
+            "ProcessGroupNCCL is only supported with GPUs",
         ),
     ),
     Rule(
@@ -161,10 +144,20 @@ RULES = (
             "CUDA_VISIBLE_DEVICES is set to empty string",
             "invalid literal for int() with base 10: 'GPU-",
             "invalid literal for int() with base 10: 'MIG-",
+            "is larger than the number of available GPUs",
+            "number of required GPUs exceeds the total number of available",
+            "Cannot provide a placement group requiring {n} GPUs",
+            "local<_| >rank {n} is out of bounds",
+            "exceeds assigned_physical_gpu_ids count",
+            "is out of range for assigned_physical_gpu_ids",
+            "is not visible (CUDA_VISIBLE_DEVICES",
+            "but this machine only has {n} GPUs",
+            "No slot '{n}' specified on host",
+            "CUDA_VISIBLE_DEVICES contains <|an >invalid",
         ),
     ),
     Rule(
-        {VISIBILITY: 48, DRIVER: 46},
+        {VISIBILITY: 48, DRIVER: 46, MACHINE: 44},
         (
             "Can't initialize NVML",
             "Failed to initialize NVML",
@@ -176,6 +169,9 @@ RULES = (
             "but available devices are",
             "No GPU/TPU found, falling back to CPU",
             "Unable to initialize backend 'cuda'",
+            "Backend 'cuda' failed to initialize",
+            "Unknown backend <cuda|gpu>",
+            "Could not satisfy explicit device specification",
         ),
     ),
     Rule(
@@ -185,23 +181,29 @@ RULES = (
             "Duplicated GPU device is not allowed",
             "Multiple ranks are using the same GPU",
             "Multiple Ranks are using the same GPU/Partition",
+            "Device ID's (GPU) must be unique",
+            "<ranks|processes> <are bound to|are assigned to|share|were assigned> the same <GPU"
+            "|CUDA device>",
+            "more than one <rank|process> per GPU is not",
         ),
     ),
     Rule(
         {DUPLICATE: 56, OWN_CODE: 36, VISIBILITY: 30},
         (
-            "ncclInvalidUsage",
             "invalid usage (run with NCCL_DEBUG",
             "invalid usage, NCCL version",
-            "NCCL_ERROR_INVALID_USAGE",
-            "ncclCommInitRank failed: invalid usage",
         ),
     ),
+    # PyTorch prints this for error 3, which a child of a fork gets and so does a broken driver.
     Rule(
-        {DRIVER: 32, OWN_MEMORY: 31, LIBRARY: 30, VISIBILITY: 28},
-        (
-            "ncclUnhandledCudaError",
-            "unhandled cuda error",
-        ),
+        {FORK: 54, DRIVER: 52, VISIBILITY: 50, MACHINE: 48},
+        ("CUDA driver initialization failed",),
     ),
+    # The container's runtime could not prepare the driver.
+    Rule(
+        {VISIBILITY: 50, DRIVER: 48, MACHINE: 46},
+        ("nvidia-container-cli: <initialization|mount|detection|requirement|ldcache> error",),
+    ),
+    # Numba looks for libcuda itself, and in WSL it may find a Linux driver's copy first.
+    Rule({VISIBILITY: 72, LIBRARY: 46}, ("Call to cuInit results in CUDA_ERROR_NO_DEVICE",)),
 )

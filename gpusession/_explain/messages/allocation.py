@@ -1,6 +1,6 @@
 """An allocation failed."""
 
-from ..causes import CONTENTION, OWN_MEMORY
+from ..causes import CONTENTION, EXCLUSIVE, OWN_MEMORY, VISIBILITY
 from .rule import Rule
 
 RULES = (
@@ -43,10 +43,29 @@ RULES = (
             "MemoryError: Error allocating",
             "OutOfMemoryError: out of memory to allocate",
             "Unable to allocate GPU memory",
-            "CUFFT_ALLOC_FAILED",
             "No available memory for the cache blocks",
             "larger than the maximum number of tokens that can be stored in KV cache",
             "larger than the available KV cache memory",
+            "unable to allocate CUDA{n} buffer",
+            "failed to allocate CUDA{n} buffer",
+            "failed to allocate <compute|compute pp|compute tg> buffers",
+            "failed to allocate buffer for kv cache",
+            "<leave no|Not enough|Insufficient|not have enough|isn't enough> <GPU memory|VRAM"
+            "|GPU RAM|video memory|CUDA memory|device memory>",
+            "Make sure you have enough GPU RAM",
+            "Not enough memory. Please try to increase --mem-fraction-static",
+            "cuMemAllocAsync failed to allocate",
+            "Failed to allocate work area",
+            "Failed to allocate scratch memory",
+            "ran out of memory trying to instantiate",
+            "memory mapping failed with OOM on device",
+            "Requested amount of GPU memory .. could not be allocated",
+            "Error Code 2: OutOfMemory",
+            "Out of memory error on GPU",
+            "bad_alloc: <CUDA error|RMM failure|cudaErrorMemoryAllocation>",
+            "Maximum pool size exceeded",
+            "Memory allocation error on worker {n}: .. bad_alloc",
+            "No executable batch size found, reached zero",
         ),
     ),
     Rule(
@@ -65,14 +84,21 @@ RULES = (
             "CUDA Runtime Error: out of memory",
             "GPU out of memory",
             "Out of GPU memory",
+            "<ran out of|run out of|out of> <VRAM|video memory|device memory|CUDA memory"
+            "|memory on device|memory on GPU>",
+            "<failed to|could not|couldn't|cannot|unable to> allocate .. <GPU memory|device memory"
+            "|VRAM|on the GPU|on GPU|on device|CUDA memory>",
+            "<GPU|device|CUDA> memory allocation <failed|failure|error>",
+            "<cudaMalloc|cuMemAlloc|cudaMallocManaged> failed",
+            "CUDA OOM",
+            "NV_ERR_NO_MEMORY",
+            "llama-server reported out-of-memory",
         ),
     ),
     # The driver itself refused, which mostly happens before the job holds anything.
     Rule(
         {CONTENTION: 58, OWN_MEMORY: 52},
         (
-            "CUDA error: out of memory",
-            "CUDA_ERROR_OUT_OF_MEMORY",
             "CNMEM_STATUS_OUT_OF_MEMORY",
             "Error 2: out of memory",
             "Status: out of memory",
@@ -94,11 +120,18 @@ RULES = (
             "implicit initialization on GPU:{n} failed. Status: out of memory",
             "mem_get_info ... CUDA error: out of memory",
             "set_device ... CUDA error: out of memory",
+            "<cudaSetDevice|cudaStreamCreate|cudaFree(0)|cuDevicePrimaryCtxRetain"
+            "|cuCtxCreate> .. out of memory",
+            "CUDA error: out of memory ... <cudaSetDevice|cudaMemGetInfo|cudaStreamCreate>",
         ),
     ),
     Rule(
         {OWN_MEMORY: 90},
-        ("Tried to allocate more than 1EB",),
+        (
+            "Tried to allocate more than 1EB",
+            "would exceed per_process_memory_fraction limit",
+            "weights on device .. exceed the desired GPU memory utilization",
+        ),
     ),
     Rule(
         {CONTENTION: 88, OWN_MEMORY: 35},
@@ -106,6 +139,23 @@ RULES = (
             "on startup is less than desired GPU memory utilization",
             "Error in memory profiling. Initial free memory",
             "The memory capacity is unbalanced",
+            "on startup is less than the engine's budget",
+            "GPUs may be occupied by other processes",
+        ),
+    ),
+    # An engine that takes a fixed part of the card found too little left for its cache.
+    Rule(
+        {OWN_MEMORY: 70, CONTENTION: 45},
+        ("KV cache is needed, which is larger than", "state cache is too small to serve"),
+    ),
+    Rule(
+        {CONTENTION: 70, EXCLUSIVE: 50, VISIBILITY: 36},
+        (
+            "<No|not enough> <free|idle> GPU",
+            "All GPUs are <busy|in use|occupied>",
+            "GPU <is|is currently|is already> <in use|being used> by <another|other>",
+            "currently being used by one or more other processes",
+            "Insufficient nvidia.com/gpu",
         ),
     ),
 )

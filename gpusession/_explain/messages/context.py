@@ -1,6 +1,6 @@
 """What a log shows of its surroundings."""
 
-from ..causes import CONTENTION, DRIVER, EXCLUSIVE, FORK, VISIBILITY
+from ..causes import CONTENTION, DRIVER, EXCLUSIVE, FORK, SHARED_MEMORY, VISIBILITY
 from .rule import Rule
 
 RULES = (
@@ -44,5 +44,13 @@ RULES = (
     Rule(
         {CONTENTION: 68},
         ("Started server with target: grpc:",),
+    ),
+    Rule(
+        {SHARED_MEMORY: 70},
+        (
+            "SHMEM allocation limit is set to the default of 64MB",
+            "misc/shmutils.cc",
+            "include/shm.h",
+        ),
     ),
 )

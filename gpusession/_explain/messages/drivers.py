@@ -1,34 +1,16 @@
-"""The driver is too old, half updated or broken."""
+"""The driver is too old, half updated or not loaded."""
 
-from ..causes import DRIVER, LIBRARY, VISIBILITY
+from ..causes import DRIVER, MACHINE, OWN_MEMORY, VISIBILITY
 from .rule import Rule
 
 RULES = (
     Rule(
         {DRIVER: 95},
         (
-            "Driver/library version mismatch",
-            "NVML_ERROR_LIB_RM_VERSION_MISMATCH",
-            "NVMLError_LibRmVersionMismatch",
-            "RM has detected an NVML/RM version mismatch",
             "NVRM: API mismatch",
             "does not match DSO version",
-            "driver version is insufficient for CUDA runtime version",
-            "cudaErrorInsufficientDriver",
-            "CUDA_ERROR_INSUFFICIENT_DRIVER",
             "NVIDIA driver on your system is too old",
-            "forward compatibility was attempted on non supported HW",
-            "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE",
-            "cudaErrorCompatNotSupportedOnDevice",
-            "unsupported display driver / cuda driver combination",
-            "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
-            "cudaErrorSystemDriverMismatch",
-            "PTX was compiled with an unsupported toolchain",
-            "CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
-            "cudaErrorUnsupportedPtxVersion",
-            "Unsupported .version {version}; current version is",
-            "API call is not supported in the installed CUDA driver",
-            "cudaErrorCallRequiresNewerDriver",
+            "ptxas application ptx input .. Unsupported .version",
             "unsatisfied condition: cuda>=",
             "Possibly insufficient driver version",
             "Driver does not support the required nvenc API version",
@@ -37,51 +19,44 @@ RULES = (
             "undefined symbol: cuGetProcAddress",
             "undefined symbol: cuTensorMapEncode",
             "This container was built for NVIDIA Driver Release",
+            "NVIDIA driver too old",
+            "CUDA Driver version found is {n}. Minimum requirement is",
+            "Failed to retrieve cu .. from libcuda.so.1",
+            "Driver missing function: cu",
+            "libcuda.so{so}: undefined symbol",
+            "undefined symbol: <cuLaunchKernelEx|cuModuleGetFunctionCount|cuCtxGetId|cuLibrary>",
+            "<CUDA|NVIDIA|GPU|graphics|display> driver <|version ><is too old|is outdated"
+            "|is out of date|is insufficient|is too low to>",
+            "minimum required Nvidia driver for nvenc is",
+            "please update your driver to a newer version",
+            "Insufficient <CUDA |>driver version",
+            "kernel module has the version",
         ),
     ),
     Rule(
-        {DRIVER: 76, VISIBILITY: 45},
+        {DRIVER: 74, MACHINE: 70, VISIBILITY: 50},
         (
             "couldn't communicate with the NVIDIA driver",
-            "NVML_ERROR_DRIVER_NOT_LOADED",
             "Driver Not Loaded",
-            "NVMLError_DriverNotLoaded",
-            "NVMLError_FunctionNotFound",
             "undefined symbol: nvml",
+            "NVIDIA driver is not loaded",
+            "Module nvidia not found in directory",
+            "could not insert 'nvidia':",
+            "NVIDIA kernel module missing",
         ),
     ),
     Rule(
-        {DRIVER: 80},
+        {DRIVER: 84, MACHINE: 50},
         (
-            "system not yet initialized",
-            "CUDA_ERROR_SYSTEM_NOT_READY",
-            "cudaErrorSystemNotReady",
+            "installed in this system is not supported by <the|open>",
+            "requires use of the NVIDIA open kernel modules",
+            "NVIDIA .. Legacy drivers",
         ),
-        "Start nvidia-fabricmanager, in the same version as the driver.",
+        "Install a driver of the branch and kind that support this card.",
     ),
+    # PyTorch asks NVML for details when it runs out of memory, and MIG or an old driver refuses.
     Rule(
-        {DRIVER: 72, LIBRARY: 60, VISIBILITY: 40},
-        (
-            "CUDA driver is a stub library",
-            "CUDA_ERROR_STUB_LIBRARY",
-            "cudaErrorStubLibrary",
-        ),
-        "Take the toolkit's `stubs` folder off the library path, so that the driver's libcuda"
-        " is loaded.",
-    ),
-    Rule(
-        {DRIVER: 50, VISIBILITY: 40},
-        (
-            "CUDA unknown error",
-            "cuInit: CUDA_ERROR_UNKNOWN",
-            "cuInit results in CUDA_ERROR_UNKNOWN",
-            "cuInit failed: unknown error",
-            "CUDA error: unknown error",
-            "cudaErrorUnknown",
-            "GPU has fallen off the bus",
-            "GPU is lost",
-            "Unable to determine the device handle for GPU",
-        ),
-        "Look in `dmesg` for an Xid error, then reload the nvidia_uvm module or reboot.",
+        {DRIVER: 52, OWN_MEMORY: 51, VISIBILITY: 46, MACHINE: 40},
+        ("NVML_SUCCESS == .. INTERNAL ASSERT FAILED", "NVML_SUCCESS == DriverAPI"),
     ),
 )

@@ -4,33 +4,9 @@ from ..causes import ARCH, CONTENTION, DRIVER, LIBRARY, OWN_CODE, OWN_MEMORY
 from .rule import Rule
 
 RULES = (
-    # A handle needs memory outside the framework's pool, and is the first call to meet an older
-    # fault.
-    Rule(
-        {CONTENTION: 56, OWN_MEMORY: 52, OWN_CODE: 36, LIBRARY: 30},
-        (
-            "CUBLAS_STATUS_ALLOC_FAILED",
-            "CUDNN_STATUS_ALLOC_FAILED",
-            "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-            "CUSOLVER_STATUS_ALLOC_FAILED",
-            "CUSPARSE_STATUS_ALLOC_FAILED",
-            "CURAND_STATUS_ALLOCATION_FAILED",
-            "cublas runtime error : resource allocation failed",
-            "(cublas) Alloc failed",
-            "the resource allocation failed",
-        ),
-    ),
     Rule(
         {CONTENTION: 50, OWN_MEMORY: 48, LIBRARY: 44, OWN_CODE: 38},
-        (
-            "CUBLAS_STATUS_NOT_INITIALIZED",
-            "CUSPARSE_STATUS_NOT_INITIALIZED",
-            "CUSOLVER_STATUS_NOT_INITIALIZED",
-            "cublas runtime error : library not initialized",
-            "(cublas) Library not initialized",
-            "Blas handle not initialized",
-            "the library was not initialized",
-        ),
+        ("Blas handle not initialized",),
     ),
     # PyTorch takes memory only as it goes, so a fault in an earlier kernel is as likely as a full
     # card.
@@ -50,14 +26,16 @@ RULES = (
             "gpusolverDnCreate(&handle) failed",
             "cusolverDnCreate(&handle) failed",
             "when calling `cusolverDnCreate",
+            "Failed to initialize <BLAS|BLASLT> support",
+            "Unable to get Blas support",
         ),
     ),
     Rule(
         {LIBRARY: 48, CONTENTION: 46, OWN_MEMORY: 40, DRIVER: 36},
         (
-            "CUDNN_STATUS_NOT_INITIALIZED",
             "DNN library initialization failed",
             "DNN library is not found",
+            "Failed to initialize DNN support",
         ),
     ),
     # These follow from a handle that could not be made, so they yield to whatever says why.
@@ -84,35 +62,15 @@ RULES = (
     Rule(
         {OWN_MEMORY: 44, CONTENTION: 42, LIBRARY: 40, OWN_CODE: 30, ARCH: 26},
         (
-            "CUDNN_STATUS_INTERNAL_ERROR",
-            "CUSOLVER_STATUS_INTERNAL_ERROR",
             "cuSolver internal error",
             "Unable to find a valid cuDNN algorithm",
             "No algorithm worked!",
             "Failed to determine best cudnn convolution algorithm",
-        ),
-    ),
-    Rule(
-        {ARCH: 47, LIBRARY: 46, OWN_CODE: 45, OWN_MEMORY: 30},
-        (
-            "CUBLAS_STATUS_EXECUTION_FAILED",
-            "CUDNN_STATUS_EXECUTION_FAILED",
-            "CUSOLVER_STATUS_EXECUTION_FAILED",
-            "CUSPARSE_STATUS_EXECUTION_FAILED",
-            "CUDNN_STATUS_MAPPING_ERROR",
-            "CUBLAS_STATUS_MAPPING_ERROR",
-            "CURAND_STATUS_LAUNCH_FAILURE",
-            "the GPU program failed to execute",
-            "(cublas) Execution failed",
-            "an access to GPU memory space failed",
-            "cublas runtime error : an internal operation failed",
-        ),
-    ),
-    Rule(
-        {OWN_CODE: 44, LIBRARY: 42, OWN_MEMORY: 36, ARCH: 28},
-        (
-            "CUBLAS_STATUS_INTERNAL_ERROR",
-            "CUBLAS_STATUS_NOT_SUPPORTED",
+            "No cuDNN plans can be built",
+            "No <valid engine configs|execution plans support the graph>",
+            "Autotuning failed for HLO",
+            "No valid config found!",
+            "All algorithms tried for .. failed",
         ),
     ),
     # TensorFlow checks shapes before it calls cuBLAS, which leaves the installation.
@@ -121,22 +79,12 @@ RULES = (
         ("failed to run cuBLAS routine: CUBLAS_STATUS_NOT_SUPPORTED",),
     ),
     Rule(
-        {LIBRARY: 50, OWN_CODE: 48, ARCH: 25},
-        ("CUBLAS_STATUS_INVALID_VALUE",),
-    ),
-    Rule(
         {LIBRARY: 46, ARCH: 42, OWN_MEMORY: 40},
-        (
-            "CUFFT_INTERNAL_ERROR",
-            "unable to find an engine to execute this computation",
-        ),
+        ("unable to find an engine to execute this computation",),
     ),
+    # bitsandbytes says this when cuBLASLt has no 8-bit kernel for the card or the shapes.
     Rule(
-        {OWN_CODE: 50, LIBRARY: 34, OWN_MEMORY: 30},
-        (
-            "CUDNN_STATUS_BAD_PARAM",
-            "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED",
-            "CUFFT_INVALID_SIZE",
-        ),
+        {ARCH: 50, OWN_MEMORY: 44, LIBRARY: 43, OWN_CODE: 36},
+        ("cublasLt ran into an error", "Matmul Algo Heuristic didn't return algorithms"),
     ),
 )

@@ -1,6 +1,18 @@
 """The program's own mistakes, and failures that give no reason."""
 
-from ..causes import ARCH, CONTENTION, DRIVER, FORK, LIBRARY, OWN_CODE, OWN_MEMORY, VISIBILITY
+from ..causes import (
+    ARCH,
+    CONTENTION,
+    DRIVER,
+    FORK,
+    HOST_MEMORY_FIX,
+    LIBRARY,
+    MACHINE,
+    OWN_CODE,
+    OWN_MEMORY,
+    SHARED_MEMORY,
+    VISIBILITY,
+)
 from .rule import Rule
 
 RULES = (
@@ -8,9 +20,6 @@ RULES = (
     Rule(
         {OWN_CODE: 93},
         (
-            "device-side assert triggered",
-            "cudaErrorAssert",
-            "CUDA_ERROR_ASSERT",
             ", thread: ... Assertion",
             "srcIndex < srcSelectDimSize",
             "t >= 0 && t < n_classes",
@@ -39,6 +48,22 @@ RULES = (
             "module must have its parameters and buffers on device",
             "cannot pin 'torch.cuda",
             "Implicit conversion to a NumPy array is not allowed",
+            "indices should be either on cpu or on the same device",
+            "Input and <parameter|hidden> tensors are not at the same device",
+            "Expected a 'cuda' device type for generator",
+            "Pointer argument .. cannot be accessed from Triton",
+            "Error: .. must be <on CUDA|a CUDA tensor>",
+            "FlashAttention only <support|supports> fp16",
+            "FlashAttention <forward|backward> only supports head dimension",
+            "Invalid __<global|shared|local>__ <read|write> of size",
+            "cudnn RNN backward can only be called in training mode",
+            "mat1 and mat2 must have the same dtype",
+            "Error: expected scalar type .. but found",
+            "Cannot copy out of meta tensor",
+            "Expected to have finished reduction in the prior iteration",
+            "Expected to mark a variable ready only once",
+            "Detected mismatch between collectives on ranks",
+            "probability tensor contains either",
         ),
     ),
     Rule(
@@ -50,52 +75,32 @@ RULES = (
         "Configure the devices first, before any tensor, model or session is made.",
     ),
     Rule(
-        {OWN_CODE: 60, LIBRARY: 32, ARCH: 28, OWN_MEMORY: 26},
-        (
-            "an illegal memory access was encountered",
-            "CUDA_ERROR_ILLEGAL_ADDRESS",
-            "cudaErrorIllegalAddress",
-            "CUDA error: misaligned address",
-            "CUDA_ERROR_MISALIGNED_ADDRESS",
-            "unspecified launch failure",
-            "CUDA_ERROR_LAUNCH_FAILED",
-            "invalid configuration argument",
-            "cudaErrorInvalidConfiguration",
-            "too many resources requested for launch",
-            "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
-            "launch timed out and was terminated",
-            "CUDA_ERROR_LAUNCH_TIMEOUT",
-        ),
-    ),
-    Rule(
-        {OWN_CODE: 42, ARCH: 38, LIBRARY: 30},
-        (
-            "an illegal instruction was encountered",
-            "CUDA_ERROR_ILLEGAL_INSTRUCTION",
-            "CUDA error: invalid argument",
-            "(11) : invalid argument",
-            "CUDA_ERROR_INVALID_VALUE",
-        ),
-    ),
-    Rule(
-        {OWN_CODE: 44, FORK: 40, ARCH: 26},
-        (
-            "invalid resource handle",
-            "CUDA_ERROR_INVALID_HANDLE",
-            "CUDA_ERROR_INVALID_CONTEXT",
-            "invalid device context",
-        ),
-    ),
-    Rule(
         {OWN_CODE: 70},
         (
             "DefaultCPUAllocator: can't allocate memory",
             "DefaultCPUAllocator: not enough memory",
             "on /job:localhost/replica:0/task:0/device:CPU:0 by allocator",
-            "insufficient shared memory (shm)",
+            "model requires more system memory",
+            "Out of memory: Killed process",
+            "oom-kill event",
+            "oom_kill event",
+            "Task was killed due to the node running low on memory",
+            "DataLoader worker .. is killed by signal: Killed",
         ),
-        "The host's memory ran out, not the GPU's. Use fewer workers or smaller batches; in "
-        "Docker, raise --shm-size.",
+        HOST_MEMORY_FIX,
+    ),
+    # The ranks did not meet: one of them failed or fell behind, or the network is set up wrongly.
+    Rule(
+        {OWN_CODE: 44, MACHINE: 36, SHARED_MEMORY: 26},
+        (
+            "Watchdog caught collective operation timeout",
+            "NCCL <operations have failed or timed out|communicator was aborted>",
+            "NCCL WARN .. <Connection closed by remote peer|Connection refused|No route to host>",
+            "NCCL WARN .. no <socket |>interface found",
+            "NET/Socket : .. message truncated",
+        ),
+        "Look for an earlier error in the other ranks' logs, and check that every rank makes the "
+        "same calls. Between machines, set NCCL_SOCKET_IFNAME to an interface that joins them.",
     ),
     # The last resort: a GPU call failed, and the log does not say how.
     Rule(
@@ -111,7 +116,7 @@ RULES = (
         ),
     ),
     Rule(
-        {VISIBILITY: 24, DRIVER: 23, FORK: 22},
+        {VISIBILITY: 24, DRIVER: 23, MACHINE: 22, FORK: 21},
         (
             "failed call to cuInit",
             "cuInit failed",
@@ -119,6 +124,19 @@ RULES = (
             "Unexpected error from cudaGetDeviceCount",
             "Unable to get the number of gpus available",
             "Failed to initialize CUDA",
+            "CUDA initialization <failure|failed|error>",
+            "<Could not|Unable to|Cannot> initialize CUDA",
+            "cudaGetDeviceCount<|()> failed",
+        ),
+    ),
+    Rule(
+        {OWN_CODE: 20, LIBRARY: 19, ARCH: 18, OWN_MEMORY: 17},
+        (
+            "Error: <CUDA|cuDNN|cuBLAS|NCCL|CUDA driver|CUDA runtime> error",
+            "Triton Error [CUDA]",
+            "Failed to launch CUDA <kernel|graph>",
+            "CUDA kernel <launch |>failed",
+            "ggml-cuda.cu:{n}: CUDA error",
         ),
     ),
 )

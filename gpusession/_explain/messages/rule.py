@@ -1,10 +1,24 @@
 """Messages that mean the same, and the causes that they point to."""
 
-from dataclasses import dataclass
+import itertools
+import re
+from collections.abc import Iterable
+
+_CHOICE = re.compile(r"<([^<>|]*\|[^<>]*)>")
 
 
-@dataclass(frozen=True)
 class Rule:
-    weights: dict[str, int]
-    phrases: tuple[str, ...]
-    fix: str = ""  # Replaces the usual fix of the rule's first cause.
+    """*fix* replaces the usual fix of the first cause in *weights*."""
+
+    def __init__(self, weights: dict[str, int], phrases: Iterable[str], fix: str = "") -> None:
+        self.weights, self.phrases, self.fix = weights, expand(phrases), fix
+
+
+def expand(phrases: Iterable[str]) -> tuple[str, ...]:
+    """Spell out each choice of words: "no <GPU|device>" stands for "no GPU" and "no device"."""
+    spelled: list[str] = []
+    for phrase in phrases:
+        parts = _CHOICE.split(phrase)
+        choices = [part.split("|") if place % 2 else [part] for place, part in enumerate(parts)]
+        spelled += map("".join, itertools.product(*choices))
+    return tuple(spelled)

@@ -1,0 +1,22 @@
+"""Messages that hold the words of a failure, though the program goes on. They are cut out first."""
+
+from .rule import expand
+
+PHRASES = expand(
+    (
+        # TensorFlow looks for these on import, even where no GPU is wanted.
+        "Could not <load dynamic|dlopen> library '<libcudart|cudart64_|libnvinfer|nvinfer|libcupti"
+        "|cupti>",
+        "dlerror: lib<cudart|nvinfer|nvinfer_plugin|cupti>.so{so}: cannot open shared object file",
+        "dlerror: <cudart64_|cupti64_|nvinfer> .. not found",
+        "Cannot dlopen some TensorRT libraries",
+        # PyTorch tries another plan, and torchvision does without its image reader.
+        "Plan failed with a cudnnException ... CUDNN_STATUS_NOT_SUPPORTED",
+        "Failed to load image Python extension: ... <cannot open shared|undefined symbol: _ZN>",
+        # DeepSpeed accepts a different minor version.
+        "does not match the version torch was compiled with {version} but since the APIs",
+        # This is the program's source code, as a traceback shows it.
+        "if '<CUDA |CUDA error: >out of memory' in",
+        "except <torch.|torch.cuda.|cupy.cuda.memory.|cp.cuda.memory.>OutOfMemoryError",
+    )
+)

@@ -1,0 +1,36 @@
+"""Read a table.
+
+Each line is one error, as ``numbers | meaning | names | messages``. The meaning is a key in
+`meanings`. Messages are separated by " / ". One in square brackets could come from any program,
+so it counts only after a wrapper that names the library.
+"""
+
+import functools
+import os
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    numbers: tuple[int, ...]
+    meaning: str
+    names: tuple[str, ...]
+    messages: tuple[str, ...]
+    #: Those of its messages that need no wrapper.
+    distinctive: tuple[str, ...]
+
+
+@functools.cache
+def rows(table: str) -> list[Row]:
+    with open(os.path.join(os.path.dirname(__file__), f"{table}.txt"), encoding="ascii") as file:
+        return [_row(*line.split("|")) for line in file if not line.startswith("#")]
+
+
+def _row(numbers: str, meaning: str, names: str, text: str = "") -> Row:
+    messages = text.strip().split(" / ") if text else []
+    return Row(
+        tuple(map(int, numbers.split())),
+        meaning.strip(),
+        tuple(names.split()),
+        tuple(message.strip("[]") for message in messages),
+        tuple(message for message in messages if not message.startswith("[")),
+    )
