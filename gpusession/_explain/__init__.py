@@ -10,7 +10,7 @@ from ..errors import InvalidRequestError
 from . import tables, text
 from .causes import Cause
 from .messages import HARMLESS
-from .phrases import Scanner
+from .phrases import Scanner, wording_of
 from .ranking import PHRASES, rank
 
 __all__ = ["Cause", "explain", "explain_stream"]
@@ -38,5 +38,6 @@ def explain_stream(blocks: Iterable[bytes]) -> list[Cause]:
     scanner = Scanner(PHRASES, HARMLESS)
     reported: tables.Reported = {}
     for window, last in text.windows(blocks):
-        tables.search(scanner.scan(window, last), last, reported)
+        wording = wording_of(window)
+        tables.search(scanner.scan(window, wording, last), wording, last, reported)
     return rank(scanner.seen, reported)

@@ -31,7 +31,11 @@ _REQUESTS = (
 _IN_USE = "Sum Total of in-use chunks: {size}"
 _CUPY = "Out of memory allocating {rest}"
 _NVIDIA_SMI = "W | {n}MiB / {n}MiB"
+_LLAMA_FREE = "using device CUDA{n} .. - {size} free"
+_OLLAMA = "total={size} available={size}"
 PHRASES = (
+    _LLAMA_FREE,
+    _OLLAMA,
     _NVIDIA_SMI,
     _TORCH,
     *_AT_START,
@@ -51,6 +55,7 @@ def clues(seen: Seen) -> Iterator[Clue]:
     for (rest,) in seen.get(_CUPY, ()):
         yield from _cupy(rest)
     yield from _tensorflow(seen)
+    yield from _llama(seen)
     for used, total in seen.get(_NVIDIA_SMI, ()):
         # Weak, since the table may have been taken while the job itself held the memory.
         if int(used) > 0.85 * int(total):
@@ -144,6 +149,16 @@ def _tensorflow(seen: Seen) -> Iterator[Clue]:
         yield Clue(CONTENTION, 77, f"TensorFlow ran out while holding only {_show(held)}")
     elif held > 2 * _GIB:
         yield Clue(OWN_MEMORY, 76, f"TensorFlow itself held {_show(held)}")
+
+
+def _llama(seen: Seen) -> Iterator[Clue]:
+    for _, free in seen.get(_LLAMA_FREE, ()):
+        if _bytes(free) < _CONTEXT:
+            yield Clue(CONTENTION, 80, f"{_show(_bytes(free))} was free when llama.cpp started")
+    for total, free in seen.get(_OLLAMA, ()):
+        if _bytes(free) < _bytes(total) / 2 - _CONTEXT:
+            figures = f"{_show(_bytes(free))} of {_show(_bytes(total))}"
+            yield Clue(CONTENTION, 80, f"{figures} was free when Ollama started")
 
 
 def _bytes(size: str) -> float:

@@ -29,12 +29,15 @@ _FIELDS = {
     "{lib}": r"((?:cudart|cublaslt|cublas|cudnn(?:_[a-z]{3,12}){0,3}|cufft|curand|cusolver"
     r"|cusparselt|cusparse|nccl|nvrtc-builtins|nvrtc|nvjitlink|nvtoolsext|nvvm|nvshmem_host"
     r"|cufile|c10_cuda|torch_cuda|gpuarray|nvinfer|cupti|cutensor|nvjpeg|npp[a-z]{1,4}))",
+    "{header}": r"((?:cu(?:da|blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|vector_types|thrust/|cub/"
+    r"|crt/)[\w/]{0,24}\.(?:h|cuh))",
     "{so}": r"((?:\.\d{1,4}){0,3})",
     "{next}": r"(?=(.{0,12}))",
     "{rest}": r"(?=(.{0,1500}))",
 }
 _FIELD = re.compile("(" + "|".join(map(re.escape, _FIELDS)) + ")")
 _NOT_LETTERS = bytes(byte for byte in range(256) if not bytes([byte]).islower())
+_DIGITS_TO_SPACES = bytes.maketrans(b"0123456789", b" " * 10)
 _KEPT = 16
 _MARGIN = 32
 _SHORT = 1 << 13  # Below this size, a search for each phrase costs less than preparing `_needs`.
@@ -50,17 +53,17 @@ class Scanner:
         self._phrases, self._harmless = phrases, harmless
         self._met_harmless = False
 
-    def scan(self, window: bytes, last: bool) -> bytes:
+    def scan(self, window: bytes, wording: bytes, last: bool) -> bytes:
         """Return the window without its harmless messages."""
-        present = None if len(window) < _SHORT else _quads(window.translate(None, _NOT_LETTERS))
+        present = None if len(wording) < _SHORT else _quads(wording.translate(None, _NOT_LETTERS))
         # The window may start in the middle of a harmless message that the last one had whole.
         start = _LONGEST_HARMLESS if self._met_harmless and len(window) >= _SHORT else 0
         self._met_harmless = False
-        for phrase in _candidates(self._harmless, window, present):
+        for phrase in _candidates(self._harmless, wording, present):
             window, count = _pattern(phrase).subn(b";", window)
             self._met_harmless |= count > 0
         window = window[start:]
-        for phrase in _candidates(self._phrases, window, present):
+        for phrase in _candidates(self._phrases, wording, present):
             _collect(phrase, window, last, self.seen)
         return window
 
@@ -70,18 +73,27 @@ def quote(phrase: str, values: Sequence[str] = ()) -> str:
     return _FIELD.sub(lambda field: next(remaining) if "{" in field[0] else " ... ", phrase)
 
 
-def _candidates(phrases: tuple[str, ...], window: bytes, present: set[int] | None) -> list[str]:
+def wording_of(window: bytes) -> bytes:
+    """Return each different stretch of text between the window's numbers, once.
+
+    Most lines of a long log differ only in their numbers, so this is a far shorter text in which
+    to see whether the window holds a word.
+    """
+    return b"0".join(set(window.translate(_DIGITS_TO_SPACES).split()))
+
+
+def _candidates(phrases: tuple[str, ...], wording: bytes, present: set[int] | None) -> list[str]:
     """Return the phrases that may be in the window, since compiling all of them would be slow."""
-    if present is None:
-        return [phrase for phrase in phrases if all(map(window.__contains__, _parts(phrase)))]
-    index = _index(phrases)
-    places = {place for quad in index.keys() & present for place in index[quad]}
-    places.update(index.get(_ALWAYS, ()))
-    return [
-        phrases[place]
-        for place in sorted(places)
-        if all(any(map(present.issuperset, ways)) for ways in _needs(phrases[place]))
-    ]
+    likely: Sequence[str] = phrases
+    if present is not None:
+        index = _index(phrases)
+        places = {place for quad in index.keys() & present for place in index[quad]}
+        likely = [
+            phrases[place]
+            for place in sorted(places.union(index.get(_ALWAYS, ())))
+            if all(any(map(present.issuperset, ways)) for ways in _needs(phrases[place]))
+        ]
+    return [phrase for phrase in likely if all(map(wording.__contains__, _parts(phrase)))]
 
 
 @functools.cache
@@ -123,7 +135,8 @@ def _pattern(phrase: str) -> re.Pattern[bytes]:
 
 @functools.cache
 def _parts(phrase: str) -> list[bytes]:
-    return [squeeze(part.encode()) for part in _FIELD.split(phrase)[::2]]
+    """The stretches of plain text between a phrase's fields and numbers."""
+    return squeeze(_FIELD.sub("0", phrase).encode()).translate(_DIGITS_TO_SPACES).split()
 
 
 @functools.cache

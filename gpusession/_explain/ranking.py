@@ -27,6 +27,7 @@ PHRASES = (
 
 _SPREAD = 50  # A cause this far behind the first is not worth the reader's time.
 _AMBIGUOUS = 50
+_LAST_RESORT = 24  # A clue this weak says only that something failed.
 _QUOTED = 3
 _MOST_CAUSES = 4
 
@@ -35,6 +36,7 @@ def rank(seen: Seen, reported: tables.Reported) -> list[Cause]:
     clues = [*_apply(FAILURES, seen), *tables.clues(seen, reported)]
     if not clues:
         return []
+    clues = [clue for clue in clues if clue.weight > _LAST_RESORT] or clues
 
     # Figures and versions appear in healthy logs too, so they only decide between suspects.
     suspects = {clue.cause for clue in clues}

@@ -10,10 +10,13 @@ from collections.abc import Iterable, Iterator
 
 # A record, perhaps after a time, or one line of an indented document.
 _JSON_LINE = re.compile(rb'\n(?:[ \t]{0,64}"|[^\n"{]{0,200}\{ ?")[^\n]*')
-_MESSAGE = re.compile(rb'"(?:log|message|msg|text|textpayload|line)": ?"([^"]*)"')
+_JSON_LINES = re.compile(_JSON_LINE.pattern + b"(?:" + _JSON_LINE.pattern + b")*")
+_MESSAGE = re.compile(
+    rb'"(?:log|message|msg|text|textpayload|line)": ?"([^"\n]*)"(?=[^\n]{0,2000}\}(?:\n|$))'
+)
 _NOT_AN_ESCAPE = re.compile(rb"\\[^/bfnrtu]")
 _UNICODE = re.compile(rb"\\u([\da-f]{4})")
-_SEPARATOR = re.compile(rb'",(?= ?"|$)')
+_NEXT_STRING = re.compile(rb'"(?:,\s{0,65}|\n[ \t]{0,64})"')
 BACKSLASH = b"\x01"  # It stands for an escaped backslash, which starts no escape itself.
 
 _NOTEBOOK = re.compile(rb'\s*\{(?s:.*?)"(?:cell_type|nbformat)"\s{0,64}:')
@@ -25,21 +28,22 @@ _BETWEEN_STRINGS = re.compile(rb'[^"\]]*')
 
 def unpack(text: bytes) -> bytes:
     """Return the text with the strings in its lines of JSON as plain lines."""
-    other_fields = []
+    other_fields: list[bytes] = []
 
     def plain(match: re.Match[bytes]) -> bytes:
-        line = _without_escaped_quotes(match[0])
-        if _NOT_AN_ESCAPE.search(line):  # It is not JSON, and may well hold a Windows path.
-            return match[0]
+        lines = _without_escaped_quotes(match[0])
+        if _NOT_AN_ESCAPE.search(lines):  # A line is not JSON, and may well hold a Windows path.
+            return _JSON_LINE.sub(plain, match[0]) if lines.count(b"\n") > 1 else match[0]
         # Docker makes a record of each line, so a wrapped message is whole only without the rest.
-        if line.endswith(b"}") and (message := _MESSAGE.search(line)):
-            other_fields.append(line[: message.start()] + line[message.end() :])
-            return _decode(b"\n" + message[1])
-        return _decode(_SEPARATOR.sub(b"\n", line))
+        parts = _MESSAGE.split(lines)
+        if len(parts) > 1:
+            other_fields.extend(parts[::2])
+            return _decode(b"\n" + b"\n".join(parts[1::2]))
+        return _decode(_NEXT_STRING.sub(b"\n", lines))
 
     if b'"' not in text:
         return text
-    text = _JSON_LINE.sub(plain, text)
+    text = _JSON_LINES.sub(plain, text)
     return _decode(b"".join(other_fields)) + text
 
 
@@ -89,7 +93,7 @@ def _without_escaped_quotes(text: bytes) -> bytes:
 
 
 def _decode(text: bytes) -> bytes:
-    for escape, meant in ((b'"', b"\n"), (b"\\n", b"\n"), (b"\\r", b"\n"), (b"\\t", b"\t")):
+    for escape, meant in ((b"\\n", b"\n"), (b"\\r", b"\n"), (b"\\t", b"\t")):
         text = text.replace(escape, meant)
     text = text.replace(b"\\b", b"").replace(b"\\f", b"")
     return _UNICODE.sub(_character, text).replace(BACKSLASH, b"\\")

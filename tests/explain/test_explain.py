@@ -41,6 +41,7 @@ GEMM = (
 )
 HANDLE = "failed to create cublas handle: CUBLAS_STATUS_ALLOC_FAILED"
 TF_OOM = "ran out of memory trying to allocate 1.20GiB (rounded to 1288490240)"
+LLAMA_OOM = "allocating 900.00 MiB on device 0: cudaMalloc failed: out of memory"
 
 CASES = [
     ("gpu_contention", CROWDED),
@@ -75,6 +76,18 @@ CASES = [
     ("forked_after_init", "CUDARuntimeError: cudaErrorInitializationError: initialization error"),
     ("visibility", "failed call to cuInit: UNKNOWN ERROR (303)"),
     ("duplicate_gpu", "ncclInvalidUsage\nDuplicate GPU detected : rank 3 and rank 1"),
+    ("machine_fault", "CUDA error: unspecified launch failure\nNVRM: Xid (PCI:0000:3b:00): 79,"),
+    ("shared_memory", "ncclSystemError\nError while creating shared memory segment /dev/shm/n"),
+    ("shared_memory", "Bus error (core dumped)"),
+    ("arch_mismatch", "OutOfResources: out of resource: shared memory, Required: 131072"),
+    ("driver_mismatch", "ptxas application ptx input, line 9; fatal : Unsupported .version 8.4;"),
+    ("library_mismatch", "ptxas a.ptx; fatal : Unsupported .version 8.4; current version is '8.2'"),
+    ("library_mismatch", "step.cu:4:10: fatal error: cusparse_v2.h: No such file or directory"),
+    ("library_mismatch", "./train: libcudart.so: cannot open shared object file"),
+    ("own_out_of_memory", f"using device CUDA0 (NVIDIA L4) - 22000 MiB free\n{LLAMA_OOM}"),
+    ("gpu_contention", f"using device CUDA0 (NVIDIA L4) - 310 MiB free\n{LLAMA_OOM}"),
+    ("gpu_contention", f'total="22.0 GiB" available="3.1 GiB"\n{LLAMA_OOM}'),
+    ("own_out_of_memory", f"xFormers can't load C++/CUDA extensions.\n{LLAMA_OOM}"),
     ("not_gpu_setup", f"block: [4,0,0], thread: [9,0,0] Assertion `i < n` failed.\n{HANDLE}"),
 ]
 
@@ -89,6 +102,14 @@ successful NUMA node read from SysFS had negative value (-1)
 Created device /device:GPU:0 with 512 MB memory: name: RTX 3090, compute capability: 8.6
 Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.10GiB with freed_by_count=0. The
 caller indicates that this is not a failure
+Plan failed with a cudnnException: Descriptor Failed cudnn_status: CUDNN_STATUS_NOT_SUPPORTED
+Failed to load image Python extension: 'libc10_cuda.so: cannot open shared object file'
+Installed CUDA version 12.4 does not match the version torch was compiled with 12.1 but since the
+APIs are compatible, accepting this combination
+ggml_cuda_host_malloc: failed to allocate 512.00 MiB of pinned memory: out of memory
+Cannot use FA version 2 as FA2 is only supported on devices with compute capability >= 8
+Lower the batch size to avoid CUDA out of memory errors, or if you run out of VRAM.
+NCCL INFO NET/Plugin: Could not find libnccl-net.so
 NCCL WARN Failed to open libibverbs.so[.1]
 | 30W / 250W | 11000MiB / 11178MiB | 99% E. Process |
 """
@@ -179,6 +200,25 @@ def test_an_ambiguous_message_lists_causes_with_different_checks():
     assert len({cause.check for cause in causes}) == len(causes)
 
 
+def test_no_more_than_four_causes_are_listed():
+    assert len(explain(f"{HANDLE}\nCUDA unknown error\nncclInvalidUsage\nSignal 7 (SIGBUS)")) == 4
+
+
+def test_a_bare_failure_gets_candidates_that_a_known_error_replaces():
+    assert len(names("RuntimeError: CUDA error: something new")) == 4
+    assert set(names("RuntimeError: CUDA error: out of memory")) == {
+        "gpu_contention",
+        "own_out_of_memory",
+    }
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_only_the_outputs_of_a_notebook_count(indent):
+    source = 'print("CUDA error: out of memory \\"]")\n' * 30_000  # It spans several blocks.
+    assert explain(json.dumps(notebook("done\n", source), indent=indent)) == []
+    assert explain(json.dumps(notebook(CAPPED, source), indent=indent)) == explain(CAPPED)
+
+
 def test_a_cap_is_fixed_by_a_larger_one():
     first = explain(CAPPED)[0]
     assert "9.00 GiB allowed" in first.evidence
@@ -187,11 +227,17 @@ def test_a_cap_is_fixed_by_a_larger_one():
 
 def test_every_phrase_is_found_and_leads_to_its_cause():
     values = {"n": 7, "size": "2.00 GiB", "version": "12.4", "capability": "8.6", "sm": 86}
-    values |= {"major": 12, "lib": "cublas", "so": ".12"}
+    values |= {"major": 12, "lib": "cublas", "so": ".12", "header": "cudnn.h"}
     for rule in FAILURES:
         for phrase in rule.phrases:
             message = re.sub(r"\{(\w+)\}", lambda field: str(values[field[1]]), phrase)
             assert next(iter(rule.weights)) in names(f"x {message} x"), phrase
+
+
+def test_a_long_log_is_searched_for_the_same_phrases_as_a_short_one():
+    for padding in range(4):
+        for _, log in CASES[padding::4]:
+            assert explain("epoch done\n" * 2000 + "x" * padding + "\n" + log) == explain(log)
 
 
 def test_an_exception_is_read_with_its_notes_and_chain():

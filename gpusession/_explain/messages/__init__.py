@@ -18,6 +18,7 @@ from . import (
     maths,
     programs,
     shared_memory,
+    vague,
 )
 from .rule import Rule
 
@@ -33,6 +34,7 @@ FAILURES = (
     *access.RULES,
     *shared_memory.RULES,
     *programs.RULES,
+    *vague.RULES,
 )
 CONTEXT = context.RULES
 HARMLESS = harmless.PHRASES

@@ -19,6 +19,8 @@ RULES = (
         (
             "compute mode is set to EXCLUSIVE",
             "ComputeModeProhibited",
+            "in compute-exclusive mode",
+            "exclusive <|process |compute >mode .. <already in use|is busy>",
             "<is|are|running> in <exclusive|exclusive process|EXCLUSIVE_PROCESS|prohibited> <"
             "|compute >mode",
         ),
@@ -123,6 +125,14 @@ RULES = (
             "<Error|Exception>: <CUDA|GPU|A GPU> <is not available|not available|is unavailable"
             "|unavailable|device not found|not found|is required>",
             "Torch is not able to use GPU",
+            "Cannot load <libcuda.so|nvcuda.dll|libnvidia-encode|libnvcuvid>",
+            "couldn't find libnvidia-ml.so",
+            "/dev/nvidia<ctl|{n}|-uvm> .. <Permission denied|Operation not permitted>",
+            "Permission denied .. /dev/nvidia",
+            "NvRmMemInitNvmap failed",
+            "because no GPU is detected",
+            "Must have at least one device",
+            "No GPU <is |was |><detected|available>. <Exiting|Aborting>",
             "CUDA is required but not available",
             "No visible GPU is found",
             "can not run on your system since the accelerator is not available",
@@ -154,6 +164,11 @@ RULES = (
             "but this machine only has {n} GPUs",
             "No slot '{n}' specified on host",
             "CUDA_VISIBLE_DEVICES contains <|an >invalid",
+            "Device id must be less than GPU count",
+            "Device {n} is not recognized, available devices are",
+            "<GPU|device|CUDA device> <|id |index |ordinal >{n} <is out of range|does not exist"
+            "|is not available>",
+            "requested {n} GPUs .. only {n}",
         ),
     ),
     Rule(
@@ -182,8 +197,7 @@ RULES = (
             "Multiple ranks are using the same GPU",
             "Multiple Ranks are using the same GPU/Partition",
             "Device ID's (GPU) must be unique",
-            "<ranks|processes> <are bound to|are assigned to|share|were assigned> the same <GPU"
-            "|CUDA device>",
+            "ranks <are bound to|are assigned to|were assigned> the same <GPU|CUDA device>",
             "more than one <rank|process> per GPU is not",
         ),
     ),
@@ -206,4 +220,14 @@ RULES = (
     ),
     # Numba looks for libcuda itself, and in WSL it may find a Linux driver's copy first.
     Rule({VISIBILITY: 72, LIBRARY: 46}, ("Call to cuInit results in CUDA_ERROR_NO_DEVICE",)),
+    # A container loses its cards when systemd reloads its cgroups.
+    Rule({VISIBILITY: 72, MACHINE: 62}, ("Failed to initialize NVML: Unknown Error",)),
+    Rule(
+        {VISIBILITY: 44, OWN_CODE: 40, DRIVER: 34},
+        (
+            "Expected a cuda device, but got: cpu",
+            "CL_PLATFORM_NOT_FOUND_KHR",
+            "nvidia-smi: <command |>not found",
+        ),
+    ),
 )

@@ -34,6 +34,10 @@ RULES = (
             "SM version specified by .target is higher",
             "is for sm{n}-sm{n}, but was built for",
             "is not compatible with devices with SM",
+            "no kernel found to launch",
+            "likely mismatch of architecture",
+            "GPU architecture in your current machine is .. not compatible",
+            "Mismatched GPU Architecture",
             "ggml was not compiled with support for this arch",
             "compute capability not in compiled architectures",
             "requires Ampere or a newer GPU",
@@ -45,7 +49,6 @@ RULES = (
             "|CUDA architecture>",
             "Target GPU SM {n} is not supported",
             "SM {n} is not supported by this TensorRT",
-            "is not a recognized processor for this target",
             "not supported on .target 'sm_",
             "engine plan file is generated on an incompatible device",
             "expecting compute {capability} got compute",
@@ -55,7 +58,6 @@ RULES = (
             "Arch conditional MMA instruction used without targeting",
             "Cannot select: intrinsic %llvm.nvvm",
             "requires device with capability .. but your GPU has",
-            "Ignoring visible gpu device",
             "target device or backend do not support efficient",
         ),
     ),
@@ -70,18 +72,21 @@ RULES = (
     ),
     # Libraries word their checks of the card in many ways. Some only warn, and take a slower path.
     Rule(
-        {ARCH: 68},
+        {ARCH: 61},
         (
             "<requires|require|needs> <|a |a GPU with |GPUs with |a device with ><|CUDA >compute "
             "capability",
-            "<requires|only supports|only supported on|only support> <|NVIDIA |an |a >"
-            "<sm{n}|sm_{n}|Ampere|Hopper|Blackwell|Turing|Volta>",
+            "<requires|only supports|only supported on|only support> <|NVIDIA |an |a ><sm{n}"
+            "|sm_{n}|Ampere|Hopper|Blackwell|Turing|Volta>",
             "compute capability .. <is not supported|is too low|is too old|is unsupported|is "
             "required|or higher is required>",
             "only supported on .. <compute capability|devices with compute>",
             "sm_{n} is not <supported|compatible|defined>",
             "<GPU|device|card> <does not|doesn't> support <bfloat16|bf16|fp8|fp16|float16>",
             "Your setup doesn't support bf16",
+            "requires GPUs with sm{n}",
+            "Error: Unsupported architecture",
+            "compute capability {version} < {version}",
             "GPU <architecture |>is <not supported|no longer supported|too old>",
             "Expected is_sm{n} .. to be true",
         ),
@@ -98,4 +103,6 @@ RULES = (
         "The kernel needs more on-chip memory than this card has. Use smaller blocks or fewer "
         "stages, or a version of the library that supports the card.",
     ),
+    # A kernel that was not compiled for this card is missing from the library.
+    Rule({ARCH: 70, LIBRARY: 60}, ("named symbol not found at line",)),
 )

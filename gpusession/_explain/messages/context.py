@@ -1,6 +1,6 @@
 """What a log shows of its surroundings."""
 
-from ..causes import CONTENTION, DRIVER, EXCLUSIVE, FORK, SHARED_MEMORY, VISIBILITY
+from ..causes import ARCH, CONTENTION, DRIVER, EXCLUSIVE, FORK, LIBRARY, SHARED_MEMORY, VISIBILITY
 from .rule import Rule
 
 RULES = (
@@ -21,6 +21,8 @@ RULES = (
             "multiprocessing/popen_fork.py",
             "ForkPoolWorker",
             "ForkProcess-",
+            "celery/app/trace.py",
+            "billiard/pool.py",
             "in DataLoader worker process",
             "os.fork() was called",
             "could not retrieve CUDA device count",
@@ -51,6 +53,19 @@ RULES = (
             "SHMEM allocation limit is set to the default of 64MB",
             "misc/shmutils.cc",
             "include/shm.h",
+            "instead of /dev/shm because /dev/shm has only",
         ),
+    ),
+    # XLA falls back to the driver's compiler, which is often enough.
+    Rule(
+        {LIBRARY: 64},
+        (
+            "Can't find libdevice directory",
+            "Couldn't <invoke ptxas|get ptxas version|get ptxas/nvlink version>",
+        ),
+    ),
+    Rule(
+        {ARCH: 64},
+        ("is not a recognized processor for this target", "Compute capability < 7.5 detected"),
     ),
 )

@@ -1,6 +1,6 @@
 """The driver is too old, half updated or not loaded."""
 
-from ..causes import DRIVER, MACHINE, OWN_MEMORY, VISIBILITY
+from ..causes import DRIVER, LIBRARY, MACHINE, OWN_MEMORY, VISIBILITY
 from .rule import Rule
 
 RULES = (
@@ -24,13 +24,15 @@ RULES = (
             "Failed to retrieve cu .. from libcuda.so.1",
             "Driver missing function: cu",
             "libcuda.so{so}: undefined symbol",
-            "undefined symbol: <cuLaunchKernelEx|cuModuleGetFunctionCount|cuCtxGetId|cuLibrary>",
+            "undefined symbol: <cuLaunch|cuModule|cuCtx|cuLibrary|cuMem|cuStream|cuKernel"
+            "|cuGraphAdd|cuGreenCtx>",
             "<CUDA|NVIDIA|GPU|graphics|display> driver <|version ><is too old|is outdated"
             "|is out of date|is insufficient|is too low to>",
             "minimum required Nvidia driver for nvenc is",
             "please update your driver to a newer version",
             "Insufficient <CUDA |>driver version",
             "kernel module has the version",
+            "OPTIX_ERROR_UNSUPPORTED_ABI_VERSION",
         ),
     ),
     Rule(
@@ -58,5 +60,21 @@ RULES = (
     Rule(
         {DRIVER: 52, OWN_MEMORY: 51, VISIBILITY: 46, MACHINE: 40},
         ("NVML_SUCCESS == .. INTERNAL ASSERT FAILED", "NVML_SUCCESS == DriverAPI"),
+    ),
+    # The container's runtime looks for the driver on the host, before the container exists.
+    Rule(
+        {DRIVER: 76, VISIBILITY: 60, MACHINE: 44},
+        ("nvidia-container-cli: initialization error: load library failed",),
+    ),
+    Rule(
+        {DRIVER: 78, LIBRARY: 40},
+        (
+            "<NVIDIA|CUDA|GPU> driver .. <older than the minimum|does not support CUDA"
+            "|doesn't support CUDA|does not meet the minimum>",
+            "CUDA .. requires <|a |an ><|NVIDIA |newer >driver <version|{n}>",
+            "requires a newer <|NVIDIA |CUDA >driver",
+            # The container was given only some of the driver's files.
+            "already set an error? Error 500",
+        ),
     ),
 )

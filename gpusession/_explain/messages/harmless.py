@@ -15,6 +15,15 @@ PHRASES = expand(
         "Failed to load image Python extension: ... <cannot open shared|undefined symbol: _ZN>",
         # DeepSpeed accepts a different minor version.
         "does not match the version torch was compiled with {version} but since the APIs",
+        # llama.cpp tries again with less, and does without pinned memory.
+        "cudaMalloc failed: out of memory ... failed to allocate compute buffers .. compute buffer "
+        "allocation failed, retrying",
+        "failed to allocate {size} of pinned memory: out of memory",
+        # vLLM chooses another way to compute attention.
+        "Cannot use FA version ... compute capability",
+        # This is advice.
+        "if you <run|are running> out of",
+        "<avoid|prevent|cause|lead to|result in> <CUDA OOM|CUDA out of memory|GPU out of memory>",
         # This is the program's source code, as a traceback shows it.
         "if '<CUDA |CUDA error: >out of memory' in",
         "except <torch.|torch.cuda.|cupy.cuda.memory.|cp.cuda.memory.>OutOfMemoryError",

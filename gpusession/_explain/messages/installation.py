@@ -72,7 +72,8 @@ RULES = (
             "CuPy failed to load",
             "Failed to load library libonnxruntime_providers_cuda",
             "Failed to create CUDAExecutionProvider",
-            "LoadLibrary failed with error 126 ... onnxruntime_providers_cuda",
+            "LoadLibrary failed with error {n} ... onnxruntime_providers_<cuda|tensorrt>",
+            "ProviderLibrary::Get .. LoadLibrary failed",
             "libdevice not found at",
             "libNVVM cannot be found",
             'Could not load "lib{lib}.so',
@@ -97,10 +98,20 @@ RULES = (
             "Error loading ... <caffe2_nvrtc|c10_cuda|torch_cuda"
             "|cudnn_> .. or one of its dependencies",
             "<Unable to|Failed to|Could not|Cannot|Can't> <load|find|open> <|library "
-            "|shared library >lib{lib}",
+            "|shared library >lib{lib}.so",
             "<Unable to|Failed to|Could not|Cannot|Can't> <load|find|open> <|library "
             "|module >{lib}64_",
             "Failure finding 'lib{lib}",
+            "Cannot load {lib} shared library",
+            "Unable to dynamically load the '{lib}' shared library",
+            "third-party dynamic library .. is not configured correctly",
+            "<cuDNN|cuBLAS|NCCL|NVRTC|CUDA runtime> library <not found|was not found"
+            "|could not be found>",
+            "<cudart|cublas|cublasLt|cudnn|cufft|curand|cusparse>64_{n}.dll <is missing"
+            "|was not found>",
+            "UnsatisfiedLinkError: .. <cuda|cublas|cudnn>",
+            "CUDA version .. does not match .. CUDA version",
+            "has a bug that we think can affect XLA",
             "Unable to load <CUDA|NCCL> library",
             "CUDA SETUP ERROR: Missing dependency",
             "bitsandbytes library load error",
@@ -109,13 +120,17 @@ RULES = (
             "Could not <find the bitsandbytes CUDA binary|load bitsandbytes native library>",
             "libbitsandbytes_cpu.so: undefined symbol",
             "CUDA SETUP: <Required library version not found|CUDA detection failed|Setup Failed>",
-            "xFormers can't load C++/CUDA extensions",
             "Missing libdevice file",
             "No PTX compilation provider is available",
             "no nvlink binary was found",
-            "<cannot open source file|could not open source file|Unable to find"
-            "|fatal error:> '<cuda_runtime|cuda_fp16|cuda_bf16|cuda|cudnn|nccl|vector_types"
-            "|cublas_v2|cusparse>.h",
+            "<cannot open source file|could not open source file"
+            "|Cannot open include file:> '{header}",
+            "fatal error: {header}",
+            "Unable to find cuda_runtime.h",
+            "cannot find -l{lib}",
+            "Could NOT find <CUDA|CUDNN|NCCL> (missing",
+            "No CMAKE_CUDA_COMPILER could be found",
+            "nvcc: <command |>not found",
             "Failed to find CUDA headers",
             "Failed to auto-detect CUDA root directory",
             "CUDA_HOME <environment variable is not set|does not exist>",
@@ -149,9 +164,7 @@ RULES = (
             "lib{lib}.so{so}: cannot open shared object file",
             "ptxas too old",
             "Couldn't find a suitable version of ptxas",
-            "Can't find libdevice directory",
             "Cannot find ptxas",
-            "Couldn't <invoke ptxas|get ptxas version|get ptxas/nvlink version>",
             "Failed to launch ptxas",
         ),
     ),
@@ -164,9 +177,7 @@ RULES = (
             "without ATen_cuda library",
             "module 'torch._C' has no attribute '_cuda_",
             "doesn't have NCCL built in",
-            "bitsandbytes was compiled without GPU support",
             "not available in CPU-only version of bitsandbytes",
-            "Specified provider 'CUDAExecutionProvider' is not in available provider names",
             "<not|wasn't> <compiled|built> with <GPU|CUDA> <support|offload support>",
             "was not compiled with CUDA",
             "The library is compiled without CUDA support",
@@ -204,4 +215,13 @@ RULES = (
     ),
     # When the driver is the assembler that is too old, it calls its input "application ptx input".
     Rule({LIBRARY: 80, DRIVER: 70}, ("Unsupported .version {version}; current version is",)),
+    # The program goes on without the GPU's help, so a plain failure later in the log comes first.
+    Rule(
+        {LIBRARY: 59, VISIBILITY: 36},
+        (
+            "xFormers can't load C++/CUDA extensions",
+            "bitsandbytes was compiled without GPU support",
+            "Specified provider 'CUDAExecutionProvider' is not in available provider names",
+        ),
+    ),
 )

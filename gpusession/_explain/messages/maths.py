@@ -1,6 +1,7 @@
 """cuBLAS, cuDNN and their kin failed. They name the call that met a fault, seldom the fault."""
 
 from ..causes import ARCH, CONTENTION, DRIVER, LIBRARY, OWN_CODE, OWN_MEMORY
+from ..tables.meanings import WEIGHTS
 from .rule import Rule
 
 RULES = (
@@ -86,5 +87,10 @@ RULES = (
     Rule(
         {ARCH: 50, OWN_MEMORY: 44, LIBRARY: 43, OWN_CODE: 36},
         ("cublasLt ran into an error", "Matmul Algo Heuristic didn't return algorithms"),
+    ),
+    # llama.cpp prints cuBLAS's messages as errors of CUDA.
+    Rule(WEIGHTS["blas_internal"], ("CUDA error: an internal operation failed",)),
+    Rule(
+        WEIGHTS["blas_unsupported"], ("CUDA error: the requested functionality is not supported",)
     ),
 )

@@ -1,17 +1,10 @@
-"""The program's own mistakes, and failures that give no reason."""
+"""The program's own mistakes."""
 
 from ..causes import (
-    ARCH,
-    CONTENTION,
-    DRIVER,
-    FORK,
     HOST_MEMORY_FIX,
-    LIBRARY,
     MACHINE,
     OWN_CODE,
-    OWN_MEMORY,
     SHARED_MEMORY,
-    VISIBILITY,
 )
 from .rule import Rule
 
@@ -60,6 +53,12 @@ RULES = (
             "mat1 and mat2 must have the same dtype",
             "Error: expected scalar type .. but found",
             "Cannot copy out of meta tensor",
+            "is on CPU, but expected .. to be on GPU",
+            "Expected object of type torch. .. but found type torch.",
+            "_cuda' not implemented for",
+            "CUDA Exception: Warp",
+            "CUDA_EXCEPTION_{n}, <Warp|Lane|Device>",
+            "Given groups={n}, weight of size",
             "Expected to have finished reduction in the prior iteration",
             "Expected to mark a variable ready only once",
             "Detected mismatch between collectives on ranks",
@@ -101,42 +100,5 @@ RULES = (
         ),
         "Look for an earlier error in the other ranks' logs, and check that every rank makes the "
         "same calls. Between machines, set NCCL_SOCKET_IFNAME to an interface that joins them.",
-    ),
-    # The last resort: a GPU call failed, and the log does not say how.
-    Rule(
-        {LIBRARY: 24, CONTENTION: 23, ARCH: 22},
-        (
-            "cublasSgemm failed",
-            "cublasCreate failed",
-            "failed to run cuBLAS routine",
-            "Could not create cudnn handle",
-            "cuDNN failed to initialize",
-            "Could not initialize pygpu",
-            "error initializing CUBLAS",
-        ),
-    ),
-    Rule(
-        {VISIBILITY: 24, DRIVER: 23, MACHINE: 22, FORK: 21},
-        (
-            "failed call to cuInit",
-            "cuInit failed",
-            "Error at driver init",
-            "Unexpected error from cudaGetDeviceCount",
-            "Unable to get the number of gpus available",
-            "Failed to initialize CUDA",
-            "CUDA initialization <failure|failed|error>",
-            "<Could not|Unable to|Cannot> initialize CUDA",
-            "cudaGetDeviceCount<|()> failed",
-        ),
-    ),
-    Rule(
-        {OWN_CODE: 20, LIBRARY: 19, ARCH: 18, OWN_MEMORY: 17},
-        (
-            "Error: <CUDA|cuDNN|cuBLAS|NCCL|CUDA driver|CUDA runtime> error",
-            "Triton Error [CUDA]",
-            "Failed to launch CUDA <kernel|graph>",
-            "CUDA kernel <launch |>failed",
-            "ggml-cuda.cu:{n}: CUDA error",
-        ),
     ),
 )

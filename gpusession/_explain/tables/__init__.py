@@ -31,18 +31,21 @@ _LINK = (
     rb"(?:[-_:=(\[,.)\]#]|witherror|with|error(?![a-z]{3})|errorcode|code|status|returned"
     rb"|result|err=|reason|unknownerror(?=\(\d)){0,10}"
 )
-# A fraction is a measurement, as in "CUDA error: 1.2e-7".
-_START = re.compile(_LINK + rb"(?:(\d{1,4})(?!\d|\.\d|e-\d)(?:vs\.0)?" + _LINK + rb")?")
-_LATER_NUMBER = re.compile(rb"(?:at|in|encountered).{0,200}?(?:code=|error=|:(?=\d+\([a-z]))(\d+)")
+# A fraction is a measurement, as in "CUDA error: 1.2e-7", and "returned 4 devices" is a count.
+_NUMBER = rb"(\d{1,4})(?!\d|\.\d|e-\d|devices|gpus|bytes)"
+_START = re.compile(_LINK + rb"(?:" + _NUMBER + rb"(?:vs\.0)?" + _LINK + rb")?")
+_LATER_NUMBER = re.compile(
+    rb"(?:in\w{1,40}:|(?:at|in|encountered).{0,200}?(?:code=|error=|:(?=\d+\([a-z])))" + _NUMBER
+)
 # An error of the operating system, such as "[Errno 22] Invalid argument", is not the library's.
 _FIELD = re.compile(rb"[-:(,\]](?<!errno\d\])(?<!errno\d\d\])\d{0,4}")
 
 
-def search(window: bytes, last: bool, reported: Reported) -> None:
+def search(window: bytes, wording: bytes, last: bool, reported: Reported) -> None:
     """Add the errors that follow a wrapper in this window."""
     for library in LIBRARIES:
         for word, rest in library.wrappers.items():
-            if word.encode() not in window:
+            if word.encode() not in wording:
                 continue
             for tail in set(_wrapper(word, rest).findall(window)):
                 # A shorter tail may be cut in the middle of an error. The next window has it whole.
@@ -107,7 +110,7 @@ def _words(table: str, prefix: str, title: str) -> tuple[_Index, _Index]:
         for name in row.names:
             short = re.sub(f"^{prefix}", "", name.lower()).encode()
             # Python and Rust bindings write the same names without their underscores.
-            for word in (short, short.replace(b"_", b"")):
+            for word in (name.lower().encode(), short, short.replace(b"_", b"")):
                 names.setdefault(word, (row, (_BY_NAME, f'"{name}"')))
         for message in row.messages:
             messages[squeeze(message.encode())] = row, (_BY_MESSAGE, f'"{message}" from {title}')

@@ -22,14 +22,13 @@ _ARGUMENTS = r"(?:\([^;]{0,160}?\))?"
 _CALL = rf"\w{{0,40}}?{_ARGUMENTS}:?(?:{_FAILED}|returned|resultsin|err(?=[:=]))"
 _KIND = r"[_:)\]]?(?:runtime|driver|api|call|library|kernel|launch|init(?:iali[sz]ation)?){0,3}"
 # Caffe and MXNet print a comparison, and then the two numbers.
-_COMPARED = r"success(?=\(\d{1,4}vs)"
+_COMPARED = r"success(?:(?=\(\d{1,4}vs)|==\w{1,40}\(0vs\.)"
 _RUNTIME_CALLS = (
     "malloc|free|mem(?:cpy|set|get|pool)|get(?:device|last)|set(?:device|valid)|device(?:syn|res"
     "|get|set|ena|can)|stream|event|launch|host|func|ipc|graph|peek|(?:runtime|driver)get|thread"
 )
 _DRIVER_CALLS = (
-    "init|ctx|device|mem(?:alloc|cpy|set|get|free|host|create|map)|module|launch|stream|event"
-    "|func|link|library|graph|ipc|drivergetversion"
+    "ctx device mem module launch stream event func link library graph ipc drivergetversion"
 )
 
 
@@ -45,7 +44,7 @@ LIBRARIES = (
         "cuda",
         "cuda_?error_?",
         {
-            "cuda": rf"{_KIND}{_FAILED}(?:_t)?|{_COMPARED}|(?:{_RUNTIME_CALLS}){_CALL}"
+            "cuda": rf"{_KIND}{_FAILED}(?:_t(?![a-z]))?|{_COMPARED}|(?:{_RUNTIME_CALLS}){_CALL}"
             r"|(?:runtime|driver)(?=\([a-z])|rtiniterr|rtinitfailure|exception"
             r"|(?:(?<=error\[cuda)\]|(?<=initializecuda)|(?<=unloading:cuda)|(?<=success:cuda)):"
             r"|(?<=error\()",
@@ -65,7 +64,8 @@ LIBRARIES = (
         "the CUDA driver",
         "cuda",
         "cuda_?error_?",
-        {"cu": rf"(?:{_DRIVER_CALLS}){_CALL}|init:|result"},
+        {f"cu{call}": _CALL for call in _DRIVER_CALLS.split()}
+        | {"cuinit": f"{_CALL}|:", "curesult": ""},
         has_older_numbers=False,
     ),
     _maths("cuBLAS", "create|lt|[sdhcz]?ge[mt]|set|destroy"),
@@ -113,7 +113,8 @@ LIBRARIES = (
         {
             # Without its spaces, "xid" is also the end of "txid" and "box id".
             "xid": r"(?<!sxid)\((?:pci:)?[\da-f]{4,8}:[\da-f:.]{2,10}(?:gpu-i:\d\d)?\)"
-            r"|(?<![aot]xid)(?:critical)?error(?::xid)?|(?<=gpuxid)|(?<=nvrm:xid)|(?<=nvidiaxid)",
+            r"|(?<![aot]xid)(?:critical)?error(?::xid)?|(?<=gpuxid)|(?<=nvrm:xid)|(?<=nvidiaxid)"
+            r"|(?<![aot]xid)(?=[:=]?\d{1,3}[:,(]?(?:error|detected|occurred|ongpu|pid=))",
             "robust_channel_": "",
         },
     ),

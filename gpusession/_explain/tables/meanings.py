@@ -20,9 +20,9 @@ WEIGHTS: dict[str, dict[str, int]] = {
     # Working programs meet these, and go on.
     "harmless": {},
     # Memory.
-    "full": {CONTENTION: 56, OWN_MEMORY: 52},
+    "full": {OWN_MEMORY: 56, CONTENTION: 54},
     "own_full": {OWN_MEMORY: 62, CONTENTION: 45},
-    "host_memory": {OWN_CODE: 60, OWN_MEMORY: 40},
+    "host_memory": {OWN_CODE: 70},
     # The device cannot be reached.
     "no_device": {VISIBILITY: 72, MACHINE: 44, DRIVER: 42, LIBRARY: 30},
     "bad_device": {VISIBILITY: 74, EXCLUSIVE: 48},
@@ -39,6 +39,8 @@ WEIGHTS: dict[str, dict[str, int]] = {
     "no_peer": {OWN_CODE: 46, MACHINE: 44, VISIBILITY: 42, ARCH: 36},
     # The driver and the card.
     "old_driver": {DRIVER: 95},
+    # The runtime also says this when it finds no driver at all.
+    "old_or_no_driver": {DRIVER: 95, VISIBILITY: 52},
     "stub": {LIBRARY: 74, DRIVER: 66, VISIBILITY: 56},
     "not_loaded": {DRIVER: 74, MACHINE: 70, VISIBILITY: 50},
     "broken": {MACHINE: 96},
@@ -79,6 +81,7 @@ WEIGHTS: dict[str, dict[str, int]] = {
     "no_handle": {CONTENTION: 50, OWN_MEMORY: 48, LIBRARY: 44, OWN_CODE: 38},
     "no_dnn": {LIBRARY: 48, CONTENTION: 46, OWN_MEMORY: 40, DRIVER: 36},
     "not_run": {ARCH: 47, LIBRARY: 46, OWN_CODE: 45, OWN_MEMORY: 30},
+    "dnn_not_run": {ARCH: 47, LIBRARY: 46, OWN_MEMORY: 45, OWN_CODE: 44},
     "dnn_internal": {OWN_MEMORY: 44, CONTENTION: 42, LIBRARY: 40, OWN_CODE: 30, ARCH: 26},
     "blas_internal": {OWN_CODE: 44, LIBRARY: 42, OWN_MEMORY: 36, ARCH: 28},
     "blas_unsupported": {OWN_CODE: 44, ARCH: 43, LIBRARY: 42, OWN_MEMORY: 28},
@@ -91,7 +94,7 @@ WEIGHTS: dict[str, dict[str, int]] = {
     "nccl_internal": {OWN_CODE: 36, DUPLICATE: 34, LIBRARY: 32, MACHINE: 30},
     "nccl_argument": {OWN_CODE: 48, LIBRARY: 36, DUPLICATE: 30},
     "nccl_usage": {DUPLICATE: 56, OWN_CODE: 36, VISIBILITY: 30},
-    "lost_rank": {OWN_CODE: 33, MACHINE: 30, DUPLICATE: 22},
+    "lost_rank": {OWN_CODE: 33, MACHINE: 30, DUPLICATE: 25},
     # NVML ignores CUDA_VISIBLE_DEVICES, so a library often asks it for a device that is not there.
     "nvml_index": {VISIBILITY: 60, OWN_CODE: 36, DRIVER: 34},
     "nvml_unready": {OWN_CODE: 44, VISIBILITY: 42, DRIVER: 40},
