@@ -74,9 +74,10 @@ def _cause(group: list[Clue]) -> Cause:
     best = group[0]
     evidence: list[str] = []
     for clue in group:
-        # A rule and a table may both have found the same words.
+        # Several rules, and a table, may have found the same words.
         words = clue.evidence.split('"')[1] if clue.evidence.startswith('"') else clue.evidence
-        if not any(words in earlier for earlier in evidence):
+        words = words.rpartition(" ... ")[2].lstrip(":(- ").lower()
+        if not any(words in earlier.lower() for earlier in evidence):
             evidence.append(clue.evidence)
     quoted = "; ".join(evidence[:_QUOTED])
     return Cause(best.cause, quoted, CHECKS[best.cause], best.fix or FIXES[best.cause])

@@ -219,6 +219,10 @@ def test_only_the_outputs_of_a_notebook_count(indent):
     assert explain(json.dumps(notebook(CAPPED, source), indent=indent)) == explain(CAPPED)
 
 
+def test_the_same_words_are_quoted_once():
+    assert explain("CUDA error: out of memory")[0].evidence == '"CUDA error: out of memory"'
+
+
 def test_a_cap_is_fixed_by_a_larger_one():
     first = explain(CAPPED)[0]
     assert "9.00 GiB allowed" in first.evidence

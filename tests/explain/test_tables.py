@@ -134,6 +134,7 @@ def test_an_error_is_found_in_the_wrappers_of_real_programs(cause):
         "cuDNN error: 0\nOSError: [Errno 22] Invalid argument",
         "sqlite3.OperationalError: out of memory",
         "txid: 79 detected",
+        "Failed to allocate a block: No space left on device",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING: 3, NCCL_TIMEOUT=1",
         "Uncorrectable ECC errors: 0",
         "CUDA test failed: 0, passed: 35",

@@ -67,7 +67,7 @@ RULES = (
             "Error Code 2: OutOfMemory",
             "Out of memory error on GPU",
             "bad_alloc: <CUDA error|RMM failure|cudaErrorMemoryAllocation>",
-            "Maximum pool size exceeded",
+            "RMM failure ... Maximum pool size exceeded",
             "Memory allocation error on worker {n}: .. bad_alloc",
             "No executable batch size found, reached zero",
         ),
@@ -84,7 +84,7 @@ RULES = (
             "<ran out of|run out of|out of> <VRAM|video memory|device memory|CUDA memory"
             "|memory on device|memory on GPU>",
             "<failed to|could not|couldn't|cannot|unable to> allocate .. <GPU memory|device memory"
-            "|VRAM|on the GPU|on GPU|on device|CUDA memory>",
+            "|VRAM|on the GPU|on GPU|on device {n}|on device 'cuda|CUDA memory>",
             "<GPU|device|CUDA> memory allocation <failed|failure|error>",
             "<cudaMalloc|cuMemAlloc|cudaMallocManaged> failed",
             "CUDA OOM",

@@ -130,7 +130,6 @@ RULES = (
             "cannot find -l{lib}",
             "Could NOT find <CUDA|CUDNN|NCCL> (missing",
             "No CMAKE_CUDA_COMPILER could be found",
-            "nvcc: <command |>not found",
             "Failed to find CUDA headers",
             "Failed to auto-detect CUDA root directory",
             "CUDA_HOME <environment variable is not set|does not exist>",
@@ -220,6 +219,7 @@ RULES = (
         {LIBRARY: 59, VISIBILITY: 36},
         (
             "xFormers can't load C++/CUDA extensions",
+            "nvcc: <command |>not found",
             "bitsandbytes was compiled without GPU support",
             "Specified provider 'CUDAExecutionProvider' is not in available provider names",
         ),

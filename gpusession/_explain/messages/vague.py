@@ -16,20 +16,21 @@ from .rule import Rule
 RULES = (
     # Any program could print these messages of CUDA's, but here they closely follow its name, or
     # the name of one of its source files. They yield to anything more certain.
-    Rule({OWN_MEMORY: 50, CONTENTION: 49}, ("<CUDA|GPU|.cu> .. <:|(|error >out of memory",)),
+    Rule({OWN_MEMORY: 50, CONTENTION: 49}, ("<CUDA|GPU|.cu> .. <: |(|error >out of memory",)),
     Rule(
         {FORK: 46, MACHINE: 40, DRIVER: 38, VISIBILITY: 30},
-        ("<CUDA|.cu> .. <:|(|->initialization error",),
+        ("<CUDA|.cu> .. <: |(|- >initialization error",),
     ),
-    Rule({MACHINE: 42, DRIVER: 36, VISIBILITY: 34}, ("<CUDA|.cu> .. <:|(|->unknown error",)),
+    Rule({MACHINE: 42, DRIVER: 36, VISIBILITY: 34}, ("<CUDA|.cu> .. <: |(|- >unknown error",)),
     Rule(
         {OWN_CODE: 46, LIBRARY: 28, MACHINE: 26},
         ("<CUDA|GPU|.cu> .. misaligned address", "illegal memory access"),
     ),
     Rule(
         {OWN_CODE: 36, ARCH: 32, LIBRARY: 28},
-        (".cu .. <:|(>invalid argument", "kernel launch .. invalid argument"),
+        (".cu .. <: |(>invalid argument", "kernel launch .. invalid argument"),
     ),
+    Rule({OWN_CODE: 50, LIBRARY: 49, ARCH: 40}, ("cuda.compiler.CompileException",)),
     # The last resort: a GPU call failed, and the log does not say how.
     Rule(
         {LIBRARY: 24, CONTENTION: 23, ARCH: 22},
@@ -67,5 +68,4 @@ RULES = (
             "ggml-cuda.cu:{n}: CUDA error",
         ),
     ),
-    Rule({OWN_CODE: 50, LIBRARY: 49, ARCH: 40}, ("cuda.compiler.CompileException",)),
 )

@@ -6,7 +6,7 @@ so it counts only after a wrapper that names the library.
 """
 
 import functools
-import os
+import pkgutil
 from typing import NamedTuple
 
 
@@ -21,8 +21,11 @@ class Row(NamedTuple):
 
 @functools.cache
 def rows(table: str) -> list[Row]:
-    with open(os.path.join(os.path.dirname(__file__), f"{table}.txt"), encoding="ascii") as file:
-        return [_row(*line.split("|")) for line in file if not line.startswith("#")]
+    # The package may be in a zip file, as when Spark ships it to its workers.
+    data = pkgutil.get_data(__name__, f"{table}.txt")
+    assert data is not None
+    lines = data.decode("ascii").splitlines()
+    return [_row(*line.split("|")) for line in lines if not line.startswith("#")]
 
 
 def _row(numbers: str, meaning: str, names: str, text: str = "") -> Row:
