@@ -19,6 +19,7 @@ _PREFIX = "gpusession: "
 #: Most errors have nothing to do with the GPU, and should not pay for loading the rules.
 _SUSPECT = (
     r"(?i)cuda|cublas|cudnn|cusolver|cufft|nccl|gpu|out.?of.?memory|resource.?exhausted|\boom\b"
+    r"|shared memory|bus error"
 )
 
 

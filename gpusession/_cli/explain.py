@@ -21,7 +21,7 @@ from ..errors import InvalidRequestError
 _UNREADABLE = 2
 #: Read as text, these would seem to hold no failure. `fileinput` knows only ".gz" and ".bz2".
 _ARCHIVE = (
-    r"(?i:\.(?:zip|7z|rar|xz|lzma|lz4|lzo?|zstd?|br|gzip|bz|bzip2|t[gx]z|tbz2?|tar(?:\.gz|\.bz2)?))"
+    r"(?i:\.(?:zip|7z|rar|xz|lzma|lz4|lzo?|zstd?|br|gzip|bz|bzip2|t[gx]z|tbz2?))"
     r"$|\.(?:Z|GZ|BZ2)$"
 )
 

@@ -126,6 +126,8 @@ def test_a_gpu_error_leaves_a_block_with_a_note_and_otherwise_as_it_was(build):
     lab.outsider(0, 22 * 2**30 + 2**29)
     assert "Likely cause: gpu_contention" in job(cublas)[2][0]
     assert job("fail(KeyError('gpu'))")[2] == []
+    loader = "fail(RuntimeError('DataLoader worker (pid 7) is killed by signal: Bus error.'))"
+    assert "Likely cause: shared_memory" in job(loader)[2][0]
 
 
 @pytest.mark.parametrize(

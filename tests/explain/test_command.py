@@ -6,6 +6,7 @@ import json
 import lzma
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -59,12 +60,20 @@ def test_a_compressed_log_is_read(tmp_path, capsys, name, pack, encoding):
     assert json.loads(capsys.readouterr().out) == {"causes": answer(CROWDED)}
 
 
-@pytest.mark.parametrize("suffix", [".xz", ".zst", ".zip", ".ZIP", ".tar.gz", ".tgz", ".GZ"])
+@pytest.mark.parametrize("suffix", [".xz", ".zst", ".zip", ".ZIP", ".tar.xz", ".tgz", ".GZ"])
 def test_any_other_archive_is_refused_by_name(tmp_path, capsys, suffix):
     (path := tmp_path / f"log{suffix}").write_bytes(lzma.compress(CROWDED.encode()))
     assert main(["explain", str(path)]) == 2
     out, err = capsys.readouterr()
-    assert (out, f"a {suffix} archive" in err, "Unpack it" in err) == ("", True, True)
+    assert (out, f"a {path.suffix} archive" in err, "Unpack it" in err) == ("", True, True)
+
+
+@pytest.mark.parametrize(("name", "mode"), [("logs.tar", "w"), ("logs.tar.gz", "w:gz")])
+def test_a_tar_file_is_read_as_one_log(logs, capsys, name, mode):
+    with tarfile.open(name, mode) as archive:
+        archive.add("a.log")
+    assert main(["explain", "--json", name]) == 0
+    assert json.loads(capsys.readouterr().out) == {"causes": answer(CROWDED)}
 
 
 PACKED = gzip.compress(CROWDED.encode())

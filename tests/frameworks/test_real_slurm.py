@@ -150,9 +150,9 @@ def test_a_step_gets_only_its_own_part_of_the_job(node):
     inner = "sbatch --wait -n1 --gres=gpu:1 -o out --wrap ./claim; cat out"
     outer = f"srun -n4 --gres=gpu:1 sh -c 'test $SLURM_PROCID != 0 || ({inner})'"
     assert grants(node, outer) == ["cuda:0 1 1.0"]
-    # Here it inherits a count of shards, yet has the whole of whichever GPU Slurm picks.
+    # Here it inherits a count of shards. Slurm 22.05 may even give it the GPU of that shard.
     [whole] = grants(node, f"srun --gres=shard:1 sh -c '{inner}'")
-    assert whole.endswith(" 1.0")
+    assert whole in ("cuda:0 0 1.0", "cuda:0 1 1.0")
 
 
 def test_ranks_each_get_their_own_gpu_and_see_the_others(node):
