@@ -1,8 +1,9 @@
 """Find phrases in squeezed text.
 
 A phrase is a message as its library prints it. " ... " skips a line or two, " .. " skips a few
-words, and a name in braces captures a value. Evidence is the phrase with its values filled in, so
-it is the same however the log was saved, and nothing else from the log reaches the terminal.
+words, " ~ " skips a few words of the same clause, and a name in braces captures a value. Evidence
+is the phrase with its values filled in, so it is the same however the log was saved, and nothing
+else from the log reaches the terminal.
 """
 
 import functools
@@ -20,6 +21,7 @@ SIZE = r"\d{1,20}(?:\.\d{1,6})?(?:bytes|[kmgtpe]ib|[kmgtpe]b?|b)"
 _FIELDS = {
     " ... ": r".{0,240}?",
     " .. ": r".{0,48}?",
+    " ~ ": r"[a-z_,]{0,40}?",
     "{n}": r"(\d{1,20})",
     "{size}": f"({SIZE})",
     "{version}": r"(\d{1,5}(?:\.\d{1,3}){0,2})",

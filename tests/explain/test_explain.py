@@ -235,6 +235,7 @@ def test_every_phrase_is_found_and_leads_to_its_cause():
     for rule in FAILURES:
         for phrase in rule.phrases:
             message = re.sub(r"\{(\w+)\}", lambda field: str(values[field[1]]), phrase)
+            message = message.replace(" ~ ", " some words ")
             assert next(iter(rule.weights)) in names(f"x {message} x"), phrase
 
 

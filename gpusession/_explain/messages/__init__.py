@@ -12,12 +12,14 @@ from . import (
     builds,
     context,
     drivers,
+    general,
     harmless,
     installation,
     machine,
     maths,
     programs,
     shared_memory,
+    toolkit,
     vague,
 )
 from .rule import Rule
@@ -34,6 +36,8 @@ FAILURES = (
     *access.RULES,
     *shared_memory.RULES,
     *programs.RULES,
+    *toolkit.RULES,
+    *general.RULES,
     *vague.RULES,
 )
 CONTEXT = context.RULES

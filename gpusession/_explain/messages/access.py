@@ -54,6 +54,7 @@ RULES = (
             "Cannot re-initialize CUDA in forked subprocess",
             "CUDA initialized before forking",
             "CUDA was initialized before forking",
+            "can't initialize the GPU in a subprocess if the parent",
             "Unable to handle autograd's threading in combination with fork",
             "Lightning can't create new processes if CUDA is already initialized",
             "CUDA has been initialized before the `notebook_launcher`",
@@ -101,11 +102,13 @@ RULES = (
             "No CUDA capable devices were detected",
             "could not find any GPU",
             "unknown or invalid runtime name: nvidia",
+            "Unknown runtime specified nvidia",
+            "<nvidia-container-runtime|nvidia-container-runtime-hook> .. <executable file not found"
+            "|no such file>",
+            "no runtime for 'nvidia' is configured",
             "nvidia-container-cli: device error",
             "no GPUs found",
             "No supported gpu backend found",
-            "no supported devices found for platform CUDA",
-            "but torch.cuda.is_available() is False",
             "no platforms that are instances of gpu are present",
             "cuInit: UNKNOWN ERROR (303)",
             "Failed to open libcuda.so.1",
@@ -122,9 +125,6 @@ RULES = (
             "nvidia-container-cli: .. unknown device",
             "<Error|Exception>: <No|Found no|Could not find a|Cannot find a> <|NVIDIA |CUDA "
             "|CUDA-capable |available |visible ><GPU|CUDA device>",
-            "<Error|Exception>: <CUDA|GPU|A GPU> <is not available|not available|is unavailable"
-            "|unavailable|device not found|not found|is required>",
-            "Torch is not able to use GPU",
             "Cannot load <libcuda.so|nvcuda.dll|libnvidia-encode|libnvcuvid>",
             "couldn't find libnvidia-ml.so",
             "/dev/nvidia<ctl|{n}|-uvm> .. <Permission denied|Operation not permitted>",
@@ -133,7 +133,6 @@ RULES = (
             "because no GPU is detected",
             "Must have at least one device",
             "No GPU <is |was |><detected|available>. <Exiting|Aborting>",
-            "CUDA is required but not available",
             "No visible GPU is found",
             "can not run on your system since the accelerator is not available",
             "ProcessGroupNCCL is only supported with GPUs",
@@ -229,5 +228,15 @@ RULES = (
             "CL_PLATFORM_NOT_FOUND_KHR",
             "nvidia-smi: <command |>not found",
         ),
+    ),
+    # XLA leaves out a card on which it cannot make a context, as well as one that it cannot see.
+    Rule(
+        {VISIBILITY: 66, CONTENTION: 54, DRIVER: 52, EXCLUSIVE: 40},
+        ("no supported devices found for platform CUDA",),
+    ),
+    # Before version 2.5, NCCL did not check for two ranks on one card.
+    Rule(
+        {DUPLICATE: 34, LIBRARY: 33, DRIVER: 32},
+        ("unhandled cuda error, NCCL version 2.4.",),
     ),
 )

@@ -1,6 +1,6 @@
 """The build does not fit the card."""
 
-from ..causes import ARCH, DRIVER, LIBRARY, OWN_CODE
+from ..causes import ARCH, DRIVER, LIBRARY, OWN_CODE, VISIBILITY
 from .rule import Rule
 
 RULES = (
@@ -58,13 +58,15 @@ RULES = (
             "Arch conditional MMA instruction used without targeting",
             "Cannot select: intrinsic %llvm.nvvm",
             "requires device with capability .. but your GPU has",
-            "target device or backend do not support efficient",
         ),
     ),
     # Alone this is a slow start, but it explains a failure that follows.
     Rule(
         {ARCH: 66},
-        ("was not built with CUDA kernel binaries compatible with compute capability",),
+        (
+            "was not built with CUDA kernel binaries compatible with compute capability",
+            "does not include support for the CUDA architecture of the GPU",
+        ),
     ),
     Rule(
         {ARCH: 58, DRIVER: 48, LIBRARY: 40},
@@ -105,4 +107,9 @@ RULES = (
     ),
     # A kernel that was not compiled for this card is missing from the library.
     Rule({ARCH: 70, LIBRARY: 60}, ("named symbol not found at line",)),
+    # CTranslate2 says this of an old card, and of the CPU when it could not use any card.
+    Rule(
+        {ARCH: 70, LIBRARY: 50, VISIBILITY: 48},
+        ("target device or backend do not support efficient",),
+    ),
 )

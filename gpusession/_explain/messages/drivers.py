@@ -23,6 +23,7 @@ RULES = (
             "CUDA Driver version found is {n}. Minimum requirement is",
             "Failed to retrieve cu .. from libcuda.so.1",
             "Driver missing function: cu",
+            "is missing from CUDA shared library",
             "libcuda.so{so}: undefined symbol",
             "undefined symbol: <cuLaunch|cuModule|cuCtx|cuLibrary|cuMem|cuStream|cuKernel"
             "|cuGraphAdd|cuGreenCtx>",

@@ -21,7 +21,14 @@ PHRASES = expand(
         "failed to allocate {size} of pinned memory: out of memory",
         # vLLM chooses another way to compute attention.
         "Cannot use FA version ... compute capability",
+        # DeepSpeed says which of its optional kernels it would not build.
+        "NVIDIA Inference is only supported on <Ampere|Pascal> and newer",
+        # Kaldi would prefer an exclusive card.
+        "Not in compute-exclusive mode",
+        # ColabFold puts this guess before every error.
+        "Not Enough GPU memory?",
         # This is advice.
+        "If you <get|see|encounter> 'CUDA error: .. errors",
         "if you <run|are running> out of",
         "<avoid|prevent|cause|lead to|result in> <CUDA OOM|CUDA out of memory|GPU out of memory>",
         # This is the program's source code, as a traceback shows it.

@@ -31,8 +31,9 @@ RULES = (
             "Unable to get Blas support",
         ),
     ),
+    # XLA starts cuDNN before the program has computed anything.
     Rule(
-        {LIBRARY: 48, CONTENTION: 46, OWN_MEMORY: 40, DRIVER: 36},
+        {LIBRARY: 48, CONTENTION: 46, DRIVER: 41, OWN_MEMORY: 40},
         (
             "DNN library initialization failed",
             "DNN library is not found",

@@ -18,6 +18,8 @@ RULES = (
             "t >= 0 && t < n_classes",
         ),
     ),
+    # xFormers lists why each of its kernels was refused, and some need a newer card in any case.
+    Rule({OWN_CODE: 93}, ("device=cpu (supported: {'cuda'})", "attn_bias.stride(-2) % {n} != 0")),
     Rule(
         {OWN_CODE: 84},
         (
@@ -63,6 +65,17 @@ RULES = (
             "Expected to mark a variable ready only once",
             "Detected mismatch between collectives on ranks",
             "probability tensor contains either",
+            "expected device <cuda|cpu> .. but got device",
+            "Expected object of <backend|device type> CPU but got .. CUDA",
+            "Error: ~ <must be|should be|to be> on the same <device|GPU>",
+            "arguments are located on different GPUs",
+            "Tensor on device .. is not on the expected device",
+            "Tensors must be CUDA and dense",
+            "No backend type associated with device type cpu",
+            "cupy ... TypeError: Unsupported type .. class 'numpy.ndarray'",
+            "numpy and cupy must not be used together",
+            "Invalid device ordinal. Data is associated with a different device",
+            "invalid device context - no currently active context",
         ),
     ),
     Rule(

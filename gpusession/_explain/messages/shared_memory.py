@@ -21,6 +21,7 @@ RULES = (
             "Insufficient space in /dev/shm",
             "/dev/shm .. <No space left|is full|is too small|not enough space>",
             "No space left on device .. /dev/shm",
+            "No space left on device .. shared memory",
             "<shared memory|shm_open|shared_memory.py|SemLock> ... No space left on device",
             "<Not enough|insufficient> space <in|on> /dev/shm",
             "exceeds /dev/shm size",

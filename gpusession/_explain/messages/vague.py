@@ -56,6 +56,9 @@ RULES = (
             "CUDA initialization <failure|failed|error>",
             "<Could not|Unable to|Cannot> initialize CUDA",
             "cudaGetDeviceCount<|()> failed",
+            "Detection of GPUs failed",
+            "<Failed to|Unable to|Could not> <initialize|initialise|create> <|the |a ><CUDA|GPU>",
+            "CudaSupportError:",
         ),
     ),
     Rule(
@@ -67,5 +70,34 @@ RULES = (
             "CUDA kernel <launch |>failed",
             "ggml-cuda.cu:{n}: CUDA error",
         ),
+    ),
+    # A program's own check of a call failed, and the error itself went unprinted.
+    Rule(
+        {OWN_MEMORY: 20, LIBRARY: 19, ARCH: 18, OWN_CODE: 17},
+        (
+            "<cuda.c|cuda.cpp>:{n}: .. check_error",
+            "Faiss assertion .. <cudaSuccess|CUBLAS_STATUS_SUCCESS>' failed",
+            "Check failed: ~ == <cudaSuccess|CUBLAS_STATUS_SUCCESS|CUDNN_STATUS_SUCCESS>",
+            "A GPU-function failed to execute",
+            "GPU sync failed",
+            "CUDNN error executing",
+            "Error Code 1: <Cask|Myelin|Cudnn|Cublas|Cuda Runtime|Cuda Driver>",
+            "pycuda._driver.<LogicError|LaunchError|RuntimeError>: cu",
+            "cudadrv.driver.<CudaAPIError|LinkerError>:",
+        ),
+    ),
+    # An error of a program's own speaks of the GPU, in words that no rule knows.
+    Rule(
+        {LIBRARY: 16, VISIBILITY: 15, DRIVER: 14, ARCH: 13},
+        (
+            "<RuntimeError:|OSError:|Exception:|ERROR]> ~ <CUDA|cuDNN|NVIDIA|GPU> ~ <fail|not "
+            "support|not found|error|unavailable|mismatch>",
+            "<RuntimeError:|OSError:|Exception:|ERROR]> ~ <failed to|unable to|could not|cannot> ~ "
+            "<CUDA|cuDNN|NVIDIA|GPU>",
+        ),
+    ),
+    Rule(
+        {OWN_MEMORY: 16, OWN_CODE: 15, ARCH: 14, LIBRARY: 13},
+        ("<CUDA|GPU> ~ <fail|failed> to launch",),
     ),
 )
