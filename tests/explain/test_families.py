@@ -86,6 +86,8 @@ def test_an_ambiguous_message_has_the_cause_among_its_first_three(cause, log):
         "ValueError: the settings have no gpu_ids key",
         "ValueError: the batch size must be a multiple of the number of GPUs",
         "ModuleNotFoundError: No module named 'yaml'\n(torch_cuda) $",
+        "RuntimeError: failed to load checkpoint\nusing cuda device",
+        "RuntimeError: cannot parse config\ngpusession: the job failed with exit code 1 on GPU 0",
         "RuntimeError: The file is empty.\nGPU 0: 0 errors",
     ],
 )

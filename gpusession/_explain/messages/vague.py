@@ -92,8 +92,9 @@ RULES = (
         (
             "<RuntimeError:|OSError:|Exception:|ERROR]> ~ <CUDA|cuDNN|NVIDIA|GPU> ~ <fail|not "
             "support|not found|error|unavailable|mismatch>",
+            # Lines are joined, so without the article this would reach a GPU on the next line.
             "<RuntimeError:|OSError:|Exception:|ERROR]> ~ <failed to|unable to|could not|cannot> ~ "
-            "<CUDA|cuDNN|NVIDIA|GPU>",
+            "the <CUDA|cuDNN|NVIDIA|GPU>",
         ),
     ),
     Rule(
