@@ -153,8 +153,9 @@ class Grant:
         record, uuids = lease.record, tuple(lease.record.parts)
         if size != record.size and (size := lease.at_least(size)) != record.size:
             want = Want(size, len(uuids), uuids, "order", record.parent, record.id, record.id)
-            want = want._replace(low=record.low, limits=record.limits, server=record.server)
-            want = want._replace(mps=bool(record.server))
+            want = want._replace(
+                low=record.low, limits=record.limits, server=record.server, mps=bool(record.server)
+            )
             lease.estimate.may_still_hold(record)
             Wait(lease, want, timeout, Caller()).until_granted()
 

@@ -117,12 +117,10 @@ def _place(waiter: Waiter) -> tuple[bool, int, int, str]:
     return waiter.want.low, waiter.turn, waiter.arrival, waiter.id
 
 
-def _holds(room: Room, found: Fit, want: Want) -> list[_Hold]:
+def _hold(room: Room, found: Fit, want: Want) -> _Hold:
     """A job that has used up its own part of a GPU must not keep other jobs from theirs."""
     uuid = room.reading.card.uuid
-    if found.cause != "limit_reached":
-        return [uuid]
-    return [(uuid, tightest(room, want).of)]
+    return (uuid, tightest(room, want).of) if found.cause == "limit_reached" else uuid
 
 
 class _Round:
@@ -208,7 +206,7 @@ class _Round:
         # From inside a container some of its GPUs may be out of sight. They may well be fine.
         if len(nearest) + len(want.gpus) - len(rooms) < want.count:
             return False
-        holds = [hold for uuid in nearest for hold in _holds(rooms[uuid], fits[uuid], want)]
+        holds = [_hold(rooms[uuid], fits[uuid], want) for uuid in nearest]
         self.held.update(holds)
         # If it waits for a lease whose end waits for a later request, that request must pass.
         if not self.owners or all(

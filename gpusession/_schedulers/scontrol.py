@@ -1,5 +1,6 @@
 """What only Slurm's controller knows: a job's GPUs on this node, and how large its shards are."""
 
+import math
 import os
 import re
 import time
@@ -23,8 +24,8 @@ class Answer(NamedTuple):
 
 def ask(job: str) -> Answer:
     """Once in a process, since each question is a request to the cluster's one controller."""
-    when, answer = _answers.get(job, (-_RETRY, Answer()))
-    if answer == Answer() and (job not in _answers or time.monotonic() - when > _RETRY):
+    when, answer = _answers.get(job, (-math.inf, Answer()))
+    if answer == Answer() and time.monotonic() - when > _RETRY:
         import socket
 
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
