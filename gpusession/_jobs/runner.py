@@ -81,7 +81,7 @@ class Runner:
         return bool(self._store.read(self._backlogs))
 
     def serve(self) -> None:
-        """Until the queue is empty. A full disk is waited out, and a damaged store ends it."""
+        """Until every job has ended. A full disk is waited out, and a damaged store ends it."""
         while True:
             try:
                 if not self._step():
@@ -139,7 +139,7 @@ class Runner:
 
     def _survey(self, db: Database) -> tuple[list[Candidate], dict[int, str], set[int], bool]:
         """What may start; the batches that never will, and why; the waiting supervisors whose jobs
-        are still queued; and whether anything is queued at all.
+        are still queued; and whether any job is queued, or runs and so may be queued again.
         """
         running = dict(
             db.execute(f"SELECT batch, COUNT(*) FROM jobs WHERE {jobs.LIVE} GROUP BY batch")
@@ -164,7 +164,8 @@ class Runner:
         queued = {
             pid for pid, c in self._waiting.items() if db.execute(is_queued, [c.job]).fetchone()
         }
-        return candidates, doomed, queued, bool(backlogs)
+        is_running = any(queues.batch(db, id).queue == self._queue for id in running if id)
+        return candidates, doomed, queued, bool(backlogs) or is_running
 
     def _cancel(self, db: Database, doomed: dict[int, str]) -> None:
         for batch, why in doomed.items():

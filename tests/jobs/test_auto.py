@@ -276,3 +276,12 @@ def test_a_script_that_exits_with_an_error_does_not_lower_the_size(taught):
     taught.run("-c", script)
     assert [(job["state"], job["exit"]) for job in taught.history()[1:]] == [("failed", 3)]
     assert "a whole GPU" in taught.run("-c", script).stderr
+
+
+def test_the_last_jobs_of_a_sweep_are_retried_with_nobody_there(build):
+    lab = build(1)
+    lines = "".join(f"{' '.join(JOB)} {size}\n" for size in (2, 2.5, 6, 7))
+    lab.submit("--mem", "auto", "--file", "-", stdin=lines)
+    eventually(lambda: list(lab.states().values()) == ["done"] * 4, within=90)
+    assert max(job["attempts"] for job in lab.history()) > 1
+    eventually(lambda: not lab.detached())
