@@ -40,6 +40,10 @@ class Aftermath:
     def largest_part(self) -> int:
         return max((int(report.get("part", 0)) for report in self._reports), default=0)
 
+    def hidden_failure(self) -> int:
+        """The exit code of the first command that has failed inside a pipeline, or 0."""
+        return next((int(r["pipeline"]) for r in self._reports if "pipeline" in r), 0)
+
     def cause(self) -> str | None:
         from .._explain import explain
 

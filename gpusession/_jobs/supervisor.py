@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -20,6 +21,7 @@ from .._history.store import Store, update
 from .._os import processes
 from ..errors import AcquireTimeoutError, GpuSessionError, LedgerError, NoGpuError
 from .child import Child
+from .pipelines import with_checked_pipelines
 from .spec import FAILURE, Spec, parse_spec
 from .watch import Watch
 
@@ -120,7 +122,10 @@ def _run(store: Store, queue: Queue, job: Job, spec: Spec, watch: Watch, said: s
             watch.verdict = "lost", "Its supervisor was told to stop, as at a logout or a shutdown."
 
         def start(keep_open: list[int]) -> Child:
-            child = Child(start_program(spec.words, keep_open, start_new_session=True))
+            argv = spec.words
+            if job.command != shlex.join(argv):  # It is a line of a jobs file.
+                argv = with_checked_pipelines(argv)
+            child = Child(start_program(argv, keep_open, start_new_session=True))
             queue.wake_runner(store.folder)
             return child
 

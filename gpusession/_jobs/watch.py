@@ -93,6 +93,7 @@ class Watch:
             sent, parking_note = parking.close()
         code = -sent if sent else code
         reports = take_reports(token.path) if token else b""
+        code = code or Aftermath(reports).hidden_failure()
         printed = written_to(output, written) if code else b""
         aftermath = Aftermath(reports, printed, output_is_recent=was_written_lately(output))
         lease.meter.reported = aftermath.marks()

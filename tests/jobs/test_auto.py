@@ -245,14 +245,20 @@ def test_a_call_is_known_by_what_it_is_given():
     assert len({known(1), known(2), known(1, b"abc"), *map(known, numpy.arange(2))}) == 5
 
 
-@pytest.mark.slow
-def test_a_shell_that_goes_on_is_not_retried_and_a_hidden_error_still_teaches(taught):
+def test_a_shell_that_goes_on_is_not_retried_but_a_pipeline_is(taught):
     job = " ".join(JOB)
-    for line in (f"{job} 2; cp none x", f"{job} 2 2>&1 | cat", f"{job} 2 2>&1 | cat"):
+    for line in (f"{job} 2; cp none x", f"{job} 2 2>&1 | tee {taught.folder}/log"):
         taught.submit("--mem", "auto", "--label", "job", "--file", "-", stdin=line)
         taught.command("wait")
-    found = [(job["attempts"], job["memory"]) for job in taught.history()[1:]]
-    assert found == [(1, fitting(1)), (1, fitting(1)), (1, 2 * fitting(1))]
+    found = [(job["state"], job["attempts"], job["memory"]) for job in taught.history()[1:]]
+    assert found == [("failed", 1, fitting(1)), ("done", 2, 2 * fitting(1))]
+
+
+@pytest.mark.slow
+def test_an_error_that_a_script_hides_still_teaches(taught):
+    for _ in range(2):
+        run(taught, "sh", "-c", f"{' '.join(JOB)} 2 2>&1 | cat")
+    assert [job["memory"] for job in taught.history()[1:]] == [fitting(1), 2 * fitting(1)]
 
 
 def test_a_script_that_claims_for_itself_gets_room_for_that(build):

@@ -410,3 +410,25 @@ def test_a_job_of_a_later_release_is_named_as_one(lab):
             db.execute(f"UPDATE {table} SET options = ?", ['{"colour": 1}'])
     assert "later release" in lab.command("wait").stderr
     assert "later release" in lab.command("submit", "--again", id).stderr
+
+
+def test_a_line_fails_if_a_command_of_its_pipeline_does_and_runs_as_it_does_alone(lab):
+    (lab.folder / "settings").write_text("false | true\n")
+    codes = {
+        "(exit 3) | tee log": 3,
+        f"(exit 4) | tee log && {note(lab, 'after')}": 4,
+        "(cd /; sh -c 'exit 5' | cat)": 5,
+        'for code in 6 0; do (exit "$code") | cat; done': 6,
+        "(exit 7) | yes | head -1": 7,
+        f"yes | head -1 && {note(lab, 'sigpipe')}": 0,
+        "echo $(false | wc -l)": 0,
+        "source ./settings && echo | cat": 0,
+        "echo | grep x || true": 0,
+        "{ false || true; } | cat": 0,
+        "set -eu; echo | cat; true last; test $_ = last": 0,
+    }
+    lines(lab, *codes, cwd=lab.folder)
+    assert lab.command("wait").returncode == 1
+    assert {job["command"]: job["exit"] for job in lab.history()} == codes
+    assert len(lab.history("--failed")) == 5
+    assert noted(lab) == ["after", "sigpipe"]
