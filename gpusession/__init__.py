@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         TaskTimeoutError as TaskTimeoutError,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 #: Each module is imported when one of its names is first used.
 _NAMES = {
