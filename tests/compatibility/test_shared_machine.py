@@ -1,4 +1,4 @@
-"""The release and today's code share one machine, whichever of them came first."""
+"""A release and today's code share one machine, whichever of them came first."""
 
 import shutil
 import signal
@@ -7,14 +7,21 @@ import sys
 import pytest
 
 from gpusession import AcquireTimeoutError
-from testbed.lab import ROOT, eventually
+from testbed.lab import eventually
 from testbed.standin import GiB
 from tests.caps.test_jax import POOL_LIMIT
 from tests.claim.test_queue import service_order
 from tests.parking.conftest import Job
 from tests.schedulers.test_slurm import shown, with_scontrol, with_shards
 
-both_ways = pytest.mark.parametrize("order", [("release", "today"), ("today", "release")])
+from .releases import FIRST, SECOND, TODAY, upgrade
+
+both_ways = pytest.mark.parametrize("order", ["release first", "today first"])
+
+
+@pytest.fixture(params=[FIRST, pytest.param(SECOND, marks=pytest.mark.slow)])
+def release(request):
+    return request.param
 
 
 @pytest.fixture
@@ -23,8 +30,9 @@ def lab(build):
 
 
 @pytest.fixture
-def versions(lab, using, order):
-    return [using(version, lab) for version in order]
+def versions(lab, using, release, order):
+    versions = [using(release, lab), using(TODAY, lab)]
+    return versions if order == "release first" else versions[::-1]
 
 
 def child_of(lab, parent, version):
@@ -107,14 +115,15 @@ def test_what_one_has_pickled_the_other_opens(lab, versions):
     """) == (shown, 0, 3)
 
 
-def test_a_job_goes_on_through_an_upgrade_and_its_later_children_are_capped(lab, using, release):
-    settings = using("release", lab)
+def test_a_job_goes_on_through_an_upgrade_and_its_later_children_are_capped(
+    lab, using, site, release
+):
+    settings = using(release, lab)
     run = sys.executable, "-m", "gpusession", "run", "--mem", "8G", "--"
     job = lab.process(prefix=run, prelude="import os, subprocess, sys\n", **settings)
     env = job("dict(os.environ)")
 
-    shutil.rmtree(release / "gpusession")
-    shutil.copytree(ROOT / "gpusession", release / "gpusession")
+    upgrade(site(release))
 
     assert lab.process(prelude="import os\n", **env)(POOL_LIMIT) == 7 * GiB
     child = lab.process(**env)
@@ -125,33 +134,33 @@ def test_a_job_goes_on_through_an_upgrade_and_its_later_children_are_capped(lab,
     eventually(lambda: not lab.leases())
 
 
-def test_a_low_waiter_never_deadlocks_with_the_release(lab, using):
-    release, today = using("release", lab), using("today", lab)
-    holder = lab.holder(**release)
+def test_a_low_waiter_never_deadlocks_with_the_release(lab, using, release):
+    released, today = using(release, lab), using(TODAY, lab)
+    holder = lab.holder(**released)
     run = sys.executable, "-m", "gpusession", "run", "--priority", "low", "--"
     low = lab.process(prefix=run, **today)
     eventually(lambda: "waiting for" in low.said)
-    waiters = {"first": lab.waiter(**release), "second": lab.waiter(**release)}
+    waiters = {"first": lab.waiter(**released), "second": lab.waiter(**released)}
     assert service_order(holder, waiters) == ["first", "second"]
     waiters["second"].kill()
     assert low("acquire(0.5).index") == 0
-    assert lab.process(**release)("len(status().gpus[0].leases[0].parts)") == 1
+    assert lab.process(**released)("len(status().gpus[0].leases[0].parts)") == 1
 
 
-def test_a_job_of_the_release_submits_without_its_pin(lab, using):
-    parent = lab.holder("'2GiB'", **using("release", lab))
-    child = child_of(lab, parent, using("today", lab))
+def test_a_job_of_the_release_submits_without_its_pin(lab, using, release):
+    parent = lab.holder("'2GiB'", **using(release, lab))
+    child = child_of(lab, parent, using(TODAY, lab))
     child("os.system(f'{sys.executable} -m gpusession submit --mem 8G env')")
     assert f"CUPY_GPU_MEMORY_LIMIT={7 * GiB}" in lab.command("logs", "-f", 1).stdout
 
 
 @pytest.mark.slow
-def test_the_release_sees_parked_room_as_free_and_is_kept_out_of_a_restore(build, using):
+def test_the_release_sees_parked_room_as_free_and_is_kept_out_of_a_restore(build, using, release):
     lab = build(1, parking=1.0)
-    release = using("release", lab)
+    released = using(release, lab)
     [id] = lab.submit("--priority", "low", "--mem", "20G", *(job := Job(lab)).words)
     job.check_runs()
-    whole, eager = lab.holder(**release), lab.process(**release)  # It is parked for this one.
+    whole, eager = lab.holder(**released), lab.process(**released)  # It is parked for this one.
     whole("cuda.context(); cuda.alloc(dev.memory - 500 * MiB)")
     assert "ahead of all waiters" in lab.command("resume", id).stderr
     assert eager("len(status().queue)") == 1
@@ -168,12 +177,12 @@ def test_the_release_sees_parked_room_as_free_and_is_kept_out_of_a_restore(build
     assert (lab.machine.parks, lab.machine.traps, lab.machine.refusals) == (1, 0, 0)
 
 
-def test_the_release_keeps_no_room_for_a_job_that_is_at_its_limit(build, using):
+def test_the_release_keeps_no_room_for_a_job_that_is_at_its_limit(build, using, release):
     lab = with_scontrol(build(2), shown("shard:4(IDX:1)"))
-    first, second = (with_shards(lab, shards=4, **using("today", lab)) for _ in range(2))
+    first, second = (with_shards(lab, shards=4, **using(TODAY, lab)) for _ in range(2))
     first("dev = acquire(0.3)")
     second.wait_in_line("acquire(0.5).index")
-    other = lab.holder("0.5, devices=[1], timeout=0", **using("release", lab))
+    other = lab.holder("0.5, devices=[1], timeout=0", **using(release, lab))
     assert other("len(status().gpus[1].leases)") == 2
     first("dev.release()")
     assert second.result() == 1
