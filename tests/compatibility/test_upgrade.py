@@ -246,9 +246,9 @@ def test_a_running_wait_starts_a_killed_runner_again(lab, upgraded):
 
 
 NOTEBOOK = """
-import gpusession
+from gpusession import acquire, status
 from testbed.standin import MiB, cuda
-dev = gpusession.acquire("20GiB", park_after="0.2s")
+dev = acquire("20GiB", park_after="0.2s")
 cuda.context()
 pointer = cuda.alloc(500 * MiB)
 """
@@ -264,7 +264,7 @@ def test_a_notebook_is_parked_afterwards_and_comes_back_for_its_next_cell(lab, u
         assert lab.machine.used(0) == 0
         wait_for_states(lab, {1: "parked"})
         # While it is parked, it reads the GPU through its relay.
-        outputs = kernel.run("%%parked\ngpusession.status().gpus[0].total")
+        outputs = kernel.run("%%parked\nstatus().gpus[0].total")
         assert outputs["execute_result"]["data"]["text/plain"] == str(24 * GiB)
         urgent.kill()
         assert "error" not in kernel.run("cuda.work(pointer)")
