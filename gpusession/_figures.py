@@ -1,4 +1,4 @@
-"""What a session tells about itself. Users' pickles name this module, so it cannot move."""
+"""The figures that a session returns. Users' pickles name this module, so it cannot move."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,10 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes on the busiest GPU of a session. None where NVML cannot say, and `note` says why."""
+    """The memory use of a session, in bytes, on its busiest GPU.
+
+    A figure is None where NVML cannot give it, and `note` then says why.
+    """
 
     current: int | None
     peak: int | None

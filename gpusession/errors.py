@@ -1,4 +1,4 @@
-"""What gpusession raises and warns with."""
+"""The errors that gpusession raises, and its class of warnings."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class GpuSessionError(Exception):
     def __str__(self) -> str:
         if not self.reasons:
             return f"{self.problem} {self.fix}".rstrip()
-        return "\n".join([self.problem, *(f"  {r}" for r in self.reasons), self.fix]).rstrip()
+        reasons = [f"  {reason}" for reason in self.reasons]
+        return "\n".join([self.problem, *reasons, self.fix]).rstrip()
 
     def __reduce__(self) -> tuple[object, ...]:
         # OSError, a base of AcquireTimeoutError, would read three arguments as errno and path.

@@ -1,4 +1,4 @@
-"""What a framework was built for, read from its files, and whether that suits a card.
+"""Reads from a framework's files what it was built for, and judges whether that suits a card.
 
 Nothing here imports a framework. Children down to Python 2.7 run it, so it keeps to that syntax.
 """
@@ -26,18 +26,24 @@ _TF_CONFIGS = [
 
 def wanted():
     # type: () -> bool
+    """Return whether builds are to be checked. The user can turn that off."""
     return os.environ.get(CHECK_VARIABLE, "").strip().lower() not in ("0", "off", "no", "false")
 
 
 def read(name, site):
     # type: (str, str) -> dict[str, Any]
-    """The build of the framework *name* in the folder *site*. What is not known is None.
+    """Read the build of the framework *name* in the folder *site*. What is not known is None.
 
     `cuda` is the major and perhaps the minor version. `binaries` and `ptx` are like "86" or "90a".
     """
     build = dict.fromkeys(["version", "gpu", "cuda", "binaries", "ptx"])  # type: dict[str, Any]
     build.update(name=name, site=site)
-    reader = {"torch": _torch, "tensorflow": _tensorflow, "jax": _jax, "cupy": _cupy}.get(name)
+    reader = {
+        "torch": _read_torch,
+        "tensorflow": _read_tensorflow,
+        "jax": _read_jax,
+        "cupy": _read_cupy,
+    }.get(name)
     if reader:
         reader(build, site)
     if build["cuda"] and not 3 <= build["cuda"][0] < 30:  # A wrong refusal is worse than no check.
@@ -47,46 +53,60 @@ def read(name, site):
 
 def describe(build):
     # type: (dict[str, Any]) -> str
-    parts = ["CUDA " + _dotted(build["cuda"])] if build["cuda"] else []
-    if build["binaries"]:
-        parts.append("code for " + " ".join("sm_" + arch for arch in build["binaries"]))
+    """Return a build in words, such as "PyTorch 2.4.0 (CUDA 12.1, code for sm_80 sm_90)"."""
+    title = TITLES.get(build["name"], build["name"])
+    if build["version"]:
+        title += " " + build["version"]
     if build["gpu"] is False:
-        parts = ["CPU only"]
-    title = " ".join(filter(None, [TITLES.get(build["name"], build["name"]), build["version"]]))
-    return title + (" (%s)" % ", ".join(parts) if parts else "")
+        return title + " (CPU only)"
+    details = []
+    if build["cuda"]:
+        details.append("CUDA " + _dotted(build["cuda"]))
+    if build["binaries"]:
+        details.append("code for " + " ".join("sm_" + arch for arch in build["binaries"]))
+    if not details:
+        return title
+    return "%s (%s)" % (title, ", ".join(details))
 
 
 def judge(build, card, capability, driver):
     # type: (dict[str, Any], str, Any, Any) -> Optional[tuple[bool, str, str, str]]
-    """Whether failure is certain, its cause, the problem and the fix; or None if all is well.
+    """Check a build against a card and a driver, and return None if it suits them.
 
-    *driver* is the newest CUDA that the driver runs, unless the build comes with its own figure.
+    Otherwise return whether failure is certain, its cause, the problem and the fix. *driver* is the
+    newest CUDA that the driver runs, unless the build comes with its own figure.
     """
     driver = build.get("driver") or driver
-    cuda, what = tuple(build["cuda"] or ()), describe(build)
+    cuda = tuple(build["cuda"] or ())
+    if not cuda:
+        return None
+    what = describe(build)
     # From CUDA 11 on, a driver runs every release of its major version.
-    if cuda and driver and tuple(driver) < (cuda if cuda[0] < 11 else cuda[:1]):
+    needed = cuda if cuda[0] < 11 else cuda[:1]
+    if driver and tuple(driver) < needed:
         problem = "%s needs a newer driver than this one, which runs CUDA up to %s"
         fix = "Install a build for CUDA %d, or upgrade the driver to %s or later."
         least = _LEAST_DRIVER.get(cuda[0], "one for CUDA %d" % cuda[0])
         return True, "driver_mismatch", problem % (what, _dotted(driver)), fix % (driver[0], least)
-    if not cuda or not capability or tuple(capability) > _NEWEST_CARD:
+    if not capability or tuple(capability) > _NEWEST_CARD:
         return None
 
     capability = tuple(capability)
     on = "%s (compute capability %s)" % (card, _dotted(capability))
     first = max([version for since, version in _FIRST_CUDA if capability >= since] or [(0, 0)])
     too_new = cuda < first[: len(cuda)]
-    fix = "Install a build for CUDA %s or later." % _dotted(max(first, (11, 1)))
-    if not too_new:
+    if too_new:
+        fix = "Install a build for CUDA %s or later." % _dotted(max(first, (11, 1)))
+    else:
         fix = "Install a build that includes sm_%d%d; for an old card, an older one." % capability
     if capability < _OLDEST_CARD.get(cuda[0], (0, 0)) or (cuda[0] <= 10 and capability[0] >= 8):
         return True, "arch_mismatch", "%s cannot run on %s" % (what, on), fix
     if build["binaries"] is None:
-        if too_new and not any(_runs("%d%d" % since, capability) for since in _known_to(cuda)):
+        known = ["%d%d" % family for family in _families_known_to(cuda)]
+        if too_new and not any(_runs_on(arch, capability) for arch in known):
             return False, "arch_mismatch", "%s is older than %s, and may fail" % (what, on), fix
         return None
-    if any(_runs(arch, capability) for arch in build["binaries"]):
+    if any(_runs_on(arch, capability) for arch in build["binaries"]):
         return None
     if any(arch.isdigit() and _capability(arch) <= capability for arch in build["ptx"] or ()):
         problem = "%s has no code for %s, and must compile it first, which can take many minutes"
@@ -96,7 +116,10 @@ def judge(build, card, capability, driver):
 
 def judge_here(build, card, capability, driver):
     # type: (dict[str, Any], str, Any, Any) -> Optional[tuple[bool, str, str, str]]
-    """`judge` for a child, whose library path may hold a newer driver than its launcher's."""
+    """Do as `judge`, but with this process's own driver library if *driver* is too old.
+
+    A child's library path may hold a newer driver than its launcher's.
+    """
     verdict = judge(build, card, capability, driver)
     if verdict and verdict[1] == "driver_mismatch":
         return judge(build, card, capability, own_driver() or driver)
@@ -105,7 +128,7 @@ def judge_here(build, card, capability, driver):
 
 def own_driver():
     # type: () -> Optional[list[int]]
-    """The newest CUDA of the driver library that this process loads. It does not start CUDA."""
+    """Return the newest CUDA that this process's driver library runs, without starting CUDA."""
     try:
         import ctypes
 
@@ -117,16 +140,21 @@ def own_driver():
     return [version.value // 1000, version.value % 1000 // 10] if version.value else None
 
 
-def _known_to(cuda):
+def _families_known_to(cuda):
     # type: (tuple[int, ...]) -> list[tuple[int, int]]
     return [since for since, version in _FIRST_CUDA if cuda >= version[: len(cuda)]]
 
 
-def _runs(arch, capability):
+def _runs_on(arch, capability):
     # type: (str, tuple[int, ...]) -> bool
-    """A binary runs on later cards of its major version, unless it is for one card ("a")."""
+    """Return whether a binary for *arch* runs on a card.
+
+    It runs on later cards of the same major version, unless the suffix "a" ties it to one.
+    """
     built = _capability(arch)
-    return built == capability if arch.endswith("a") else built <= capability < (built[0] + 1,)
+    if arch.endswith("a"):
+        return built == capability
+    return built[0] == capability[0] and built <= capability
 
 
 def _capability(arch):
@@ -134,69 +162,81 @@ def _capability(arch):
     return divmod(int(arch.rstrip("af")), 10)
 
 
-def _torch(build, site):
+def _read_torch(build, site):
     # type: (dict[str, Any], str) -> None
-    text = _text(site, "torch/version.py")
-    build["version"] = _find(r"__version__ *= *['\"]([^'\"]+)", text)
-    build["cuda"] = _numbers(_find(r"(?m)^cuda\b[^=\n]*= *['\"]([\d.]+)", text))
+    text = _read_text(site, "torch/version.py")
+    build["version"] = _first_group(r"__version__ *= *['\"]([^'\"]+)", text)
+    build["cuda"] = _parse_version(_first_group(r"(?m)^cuda\b[^=\n]*= *['\"]([\d.]+)", text))
     if text:
         build["gpu"] = bool(build["cuda"])
-    flags = (
-        _find(r"NVCC_FLAGS_EXTRA(.*)", _text(site, "torch/include/ATen/cuda/CUDAConfig.h")) or ""
-    )
+    config = _read_text(site, "torch/include/ATen/cuda/CUDAConfig.h")
+    flags = _first_group(r"NVCC_FLAGS_EXTRA(.*)", config) or ""
     codes = " ".join(re.findall(r"code=([^;\s]+)", flags))
     if codes:
         build["binaries"] = re.findall(r"sm_(\d+[af]?)", codes)
         build["ptx"] = re.findall(r"compute_(\d+[af]?)", codes)
 
 
-def _tensorflow(build, site):
+def _read_tensorflow(build, site):
     # type: (dict[str, Any], str) -> None
-    build["version"] = _installed(site, r"(?:tensorflow|tf_nightly)(?:_gpu|_cpu)?-(\d[^-]*)\.")
+    distribution = r"(?:tensorflow|tf_nightly)(?:_gpu|_cpu)?-(\d[^-]*)\."
+    build["version"] = _installed_version(site, distribution)
     for root in ("tensorflow_core/", "tensorflow/"):  # 1.15 to 2.1 keep their files in the first.
-        info = _text(site, root + "python/platform/build_info.py")
-        is_cuda = _find(r"is_cuda_build\W+(True|False)", info)
+        info = _read_text(site, root + "python/platform/build_info.py")
+        is_cuda = _first_group(r"is_cuda_build\W+(True|False)", info)
         if is_cuda:
-            build["gpu"] = is_cuda == "True"
-            config = _text(site, root + _TF_CONFIGS[0]) or _text(site, root + _TF_CONFIGS[1])
-            version = _find(r'TF_CUDA_VERSION "(\d[\d._]*)', config)
-            version = version or _find(r"cuda_version\w*\W+(\d[\d._]*)", info)
-            # On Windows it is the end of a library's name, as in cudart64_112.dll.
-            version = re.sub(
-                r"^64_(\d+)(\d)$", r"\1.\2", re.sub(r"^64_(1\d)$", r"\1", version or "")
-            )
-            listed = _find(r"TF_CUDA_(?:COMPUTE_)?CAPABILITIES(.*)", config) or ""
-            archs = re.findall(r"\d\d+", listed.replace(".", ""))
-            if build["gpu"]:
-                # The header does not say which have PTX. Assuming it means no wrong refusal.
-                build.update(cuda=_numbers(version), binaries=archs or None, ptx=archs)
-            return
+            break
+    else:
+        return
+    build["gpu"] = is_cuda == "True"
+    if not build["gpu"]:
+        return
+    config = _read_text(site, root + _TF_CONFIGS[0]) or _read_text(site, root + _TF_CONFIGS[1])
+    version = (
+        _first_group(r'TF_CUDA_VERSION "(\d[\d._]*)', config)
+        or _first_group(r"cuda_version\w*\W+(\d[\d._]*)", info)
+        or ""
+    )
+    # On Windows it is the end of a library's name, as in cudart64_12.dll or cudart64_112.dll.
+    version = re.sub(r"^64_(1\d)$", r"\1", version)
+    version = re.sub(r"^64_(\d+)(\d)$", r"\1.\2", version)
+    listed = _first_group(r"TF_CUDA_(?:COMPUTE_)?CAPABILITIES(.*)", config) or ""
+    archs = re.findall(r"\d\d+", listed.replace(".", ""))
+    # The header does not say which have PTX. Assuming that all do means no wrong refusal.
+    build.update(cuda=_parse_version(version), binaries=archs or None, ptx=archs)
 
 
-def _jax(build, site):
+def _read_jax(build, site):
     # type: (dict[str, Any], str) -> None
-    build["version"] = _installed(site, r"jaxlib-(\d[^-]*)\.")
-    plugins = [name for name in _names(site) if re.match(r"jax_cuda\d+_plugin$", name)]
+    build["version"] = _installed_version(site, r"jaxlib-(\d[^-]*)\.")
+    plugins = [name for name in _list_folder(site) if re.match(r"jax_cuda\d+_plugin$", name)]
     if len(plugins) == 1:  # With none, it may be in another folder of the path.
-        build.update(gpu=True, cuda=_numbers(_find(r"(\d+)", plugins[0])))
+        build.update(gpu=True, cuda=_parse_version(_first_group(r"(\d+)", plugins[0])))
 
 
-def _cupy(build, site):
+def _read_cupy(build, site):
     # type: (dict[str, Any], str) -> None
-    names = [name for name in _names(site) if re.match(r"cupy_cuda\d+x?-.*-info$", name)]
+    names = [name for name in _list_folder(site) if re.match(r"cupy_cuda\d+x?-.*-info$", name)]
     if len(names) == 1:
         tag, version = names[0][len("cupy_cuda") : -len(".dist-info")].split("-", 1)
-        cuda = [int(tag[:-1])] + ([] if tag.endswith("x") else [int(tag[-1])])
+        cuda = [int(tag[:-1])]  # The tag is like "12x" or "102".
+        if not tag.endswith("x"):
+            cuda.append(int(tag[-1]))
         build.update(gpu=True, cuda=cuda, version=version)
 
 
-def _installed(site, pattern):
+def _installed_version(site, pattern):
     # type: (str, str) -> Optional[str]
-    found = (_find("^" + pattern + "dist-info$", name) for name in _names(site) if name[:1] in "tj")
-    return next((version for version in found if version), None)
+    """Return the version in the name of TensorFlow's or jaxlib's ``dist-info`` folder."""
+    for name in _list_folder(site):
+        if name.startswith(("t", "j")):  # This saves a search of every other name.
+            version = _first_group("^" + pattern + "dist-info$", name)
+            if version:
+                return version
+    return None
 
 
-def _names(site):
+def _list_folder(site):
     # type: (str) -> list[str]
     try:
         return os.listdir(site)
@@ -204,7 +244,7 @@ def _names(site):
         return []
 
 
-def _text(site, path):
+def _read_text(site, path):
     # type: (str, str) -> str
     try:
         with open(os.path.join(site, path), "rb") as file:
@@ -213,13 +253,13 @@ def _text(site, path):
         return ""
 
 
-def _find(pattern, text):
+def _first_group(pattern, text):
     # type: (str, str) -> Optional[str]
     match = re.search(pattern, text)
     return match.group(1) if match else None
 
 
-def _numbers(version):
+def _parse_version(version):
     # type: (Optional[str]) -> Optional[list[int]]
     match = re.match(r"(\d+)(?:\.(\d+))?", version or "")
     return [int(part) for part in match.groups() if part] if match else None

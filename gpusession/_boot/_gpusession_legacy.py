@@ -1,6 +1,6 @@
-"""Caps for children on Python 2.7 to 3.6, which cannot run the adapters.
+"""Caps the frameworks of a child on Python 2.7 to 3.6, which cannot run the adapters.
 
-CuPy and JAX are capped by their variables. This does TensorFlow 1.x, PyTorch and Theano.
+It covers TensorFlow 1.x, PyTorch and Theano. CuPy and JAX are capped by their variables.
 """
 
 import json
@@ -25,7 +25,9 @@ def _warn(text):
 
 def _fraction(framework):
     # type: (str) -> float
-    part, page = _PLAN["split"].get(framework, 1), 2**21
+    """Return the framework's smallest limit, in whole pages, as a fraction of its GPU."""
+    part = _PLAN["split"].get(framework, 1)
+    page = 2**21
     pairs = zip(_PLAN["limits"], _PLAN["totals"])
     return float(
         min((limit * part // page * page + 0.5) / total for limit, total in pairs if limit)
@@ -34,7 +36,9 @@ def _fraction(framework):
 
 def _check_pin():
     # type: () -> None
-    pinned, value = _PLAN["pin"]["CUDA_VISIBLE_DEVICES"], os.environ.get("CUDA_VISIBLE_DEVICES")
+    """Put the pin back if the script has changed it to a GPU outside the lease."""
+    pinned = _PLAN["pin"]["CUDA_VISIBLE_DEVICES"]
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
     allowed = pinned.split(",") + _PLAN["uuids"] + ["", "-1"]
     if value is None or any(entry.strip() not in allowed for entry in value.split(",")):
         os.environ.update(_PLAN["pin"])
@@ -47,18 +51,24 @@ class IncompatibleError(Exception):
 
 def _check_build(name, folder):
     # type: (str, str) -> None
-    """*folder* is the one in which the module *name* is being looked for."""
+    """Raise if a framework's build cannot run on a leased card, and warn if it may not.
+
+    *name* is one of the framework's modules, and *folder* is where it is being looked for.
+    """
+    if not builds.wanted():
+        return
     site = os.path.normpath(os.path.join(folder, *[os.pardir] * name.count(".")))
     build = builds.read(name.split(".")[0].replace("_core", ""), site)
-    for card, capability in _PLAN.get("cards", ()) if builds.wanted() else ():
+    for card, capability in _PLAN.get("cards", ()):
         verdict = builds.judge_here(build, card, capability, _PLAN["driver_cuda"])
-        if verdict and verdict[0]:
-            raise IncompatibleError("%s. %s" % verdict[2:])
         if verdict:
-            _warn("%s. %s" % verdict[2:])
+            certain, _, problem, fix = verdict
+            if certain:
+                raise IncompatibleError("%s. %s" % (problem, fix))
+            _warn("%s. %s" % (problem, fix))
 
 
-def _capped(serialized):
+def _capped_config(serialized):
     # type: (Any) -> Any
     from tensorflow.core.protobuf import config_pb2
 
@@ -73,28 +83,32 @@ def _capped(serialized):
     return config
 
 
-def _session(original, target=None, config=None):
+def _new_session_options(original, target=None, config=None):
     # type: (Any, Any, Any) -> Any
-    return original(target, config if target else _capped(config and config.SerializeToString()))
+    if target:  # It runs on a server, which has its own pool.
+        return original(target, config)
+    serialized = config.SerializeToString() if config else None
+    return original(target, _capped_config(serialized))
 
 
-def _listing(original, session_config=None):
+def _list_devices(original, session_config=None):
     # type: (Any, Any) -> Any
-    return original(_capped(session_config and session_config.SerializeToString()))
+    serialized = session_config.SerializeToString() if session_config else None
+    return original(_capped_config(serialized))
 
 
-def _context(original, options, config):
+def _set_context_config(original, options, config):
     # type: (Any, Any, Any) -> Any
-    return original(options, _capped(config).SerializeToString())
+    return original(options, _capped_config(config).SerializeToString())
 
 
-def _server(original, definition, *rest):
+def _new_server(original, definition, *rest):
     # type: (Any, Any, *Any) -> Any
     from tensorflow.core.protobuf import tensorflow_server_pb2
 
     server = tensorflow_server_pb2.ServerDef.FromString(definition)
     config = server.default_session_config
-    config.CopyFrom(_capped(config.SerializeToString()))
+    config.CopyFrom(_capped_config(config.SerializeToString()))
     return original(server.SerializeToString(), *rest)
 
 
@@ -105,11 +119,11 @@ def _cap_tensorflow(module):
     if not hasattr(module, "TF_NewSessionOptions"):
         _warn("TensorFlow is not held to the budget: from 2.2 on that needs Python 3.7.")
     wrappers = [
-        ("TF_NewSessionOptions", _session),
-        ("TFE_ContextOptionsSetConfig", _context),
-        ("TF_NewServer", _server),
-        ("PyServer_New", _server),
-        ("list_devices", _listing),
+        ("TF_NewSessionOptions", _new_session_options),
+        ("TFE_ContextOptionsSetConfig", _set_context_config),
+        ("TF_NewServer", _new_server),
+        ("PyServer_New", _new_server),
+        ("list_devices", _list_devices),
     ]  # type: list[tuple[str, Any]]
     for name, wrapper in wrappers:
         if hasattr(module, name):
@@ -128,20 +142,23 @@ def _cap_torch(cuda):
 
 def _select_for_theano(package):
     # type: (Any) -> None
-    theirs, fraction = os.environ.get("THEANO_FLAGS", ""), _fraction("theano")
+    users_flags = os.environ.get("THEANO_FLAGS", "")
     os.environ["THEANO_FLAGS"] = _gpusession_theano.flags(
-        theirs, package, fraction, min(_PLAN["totals"])
+        users_flags, package, _fraction("theano"), min(_PLAN["totals"])
     )
     if not _PLAN["sole"]:
         _warn(_gpusession_theano.UNCAPPED)
 
 
 class _Finder(object):
-    """It watches inner modules: programs look for the outer ones without meaning to import them."""
+    """An import hook that caps each framework as it is imported.
+
+    It watches inner modules, since programs look for the outer ones without meaning to import them.
+    """
 
     def __init__(self):
         # type: () -> None
-        self._after = {
+        self._callbacks = {
             "tensorflow.python.pywrap_tensorflow": _cap_tensorflow,
             "tensorflow_core.python.pywrap_tensorflow": _cap_tensorflow,
             "torch.cuda": _cap_torch,
@@ -153,10 +170,10 @@ class _Finder(object):
         if name == "theano.configparser":  # It reads the flags as it is imported.
             _check_pin()
             _select_for_theano(path)
-        if name not in self._after:
+        if name not in self._callbacks:
             return None
         _check_build(name, next(iter(path)))
-        self._loading[name] = self._after.pop(name)
+        self._loading[name] = self._callbacks.pop(name)
         return self
 
     def load_module(self, name):

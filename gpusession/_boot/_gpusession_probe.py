@@ -1,4 +1,4 @@
-"""Run as a script by any Python from 2.7 on, to report on its environment.
+"""Reports on the environment of the Python that runs it as a script, which may be as old as 2.7.
 
 With no argument it says where the frameworks are. With a framework's name it runs a matrix product,
 and lists the CUDA libraries that were really loaded; ``--load`` lists given ones.
@@ -51,7 +51,7 @@ def _report(**fields):
     sys.stdout.flush()
 
 
-def _survey(builds):
+def _report_frameworks(builds):
     # type: (Any) -> None
     folders = [folder for folder in sys.path if os.path.isdir(folder)]
     sites = {}
@@ -62,18 +62,18 @@ def _survey(builds):
     _report(python=sys.version.split()[0], sites=sites, path=folders, driver=builds.own_driver())
 
 
-def _version(kind, path):
+def _library_version(kind, path):
     # type: (str, str) -> Optional[str]
-    """As the library itself gives it, since file names often carry only the major version."""
+    """Load a CUDA library and ask for its version. File names often carry only the major one."""
     import ctypes
 
     try:
         library, value = ctypes.CDLL(path), ctypes.c_int()
         if kind == "cudart":
             library.cudaRuntimeGetVersion(ctypes.byref(value))
-            return (
-                "%d.%d" % (value.value // 1000, value.value % 1000 // 10) if value.value else None
-            )
+            if not value.value:
+                return None
+            return "%d.%d" % (value.value // 1000, value.value % 1000 // 10)
         parts = []
         for part in range(3):
             getattr(library, kind + "GetProperty")(part, ctypes.byref(value))
@@ -83,26 +83,31 @@ def _version(kind, path):
         return None
 
 
-def _libraries():
+def _report_libraries():
     # type: () -> None
     if not os.path.exists("/proc/self/maps"):
         return
     with open("/proc/self/maps") as maps:
         paths = sorted(set(line[line.index("/") :].strip() for line in maps if "/" in line))
-    found = [(re.match(LIBRARY, os.path.basename(path)), path) for path in paths]
-    _report(libraries=[[m.group(1), path, _version(m.group(1), path)] for m, path in found if m])
+    libraries = []
+    for path in paths:
+        match = re.match(LIBRARY, os.path.basename(path))
+        if match:
+            kind = match.group(1)
+            libraries.append([kind, path, _library_version(kind, path)])
+    _report(libraries=libraries)
 
 
-def _try(name):
+def _run_product(name):
     # type: (str) -> None
-    names = {"list_libraries": _libraries}  # type: dict[str, Any]
+    names = {"list_libraries": _report_libraries}  # type: dict[str, Any]
     try:
         names[name] = __import__(name)
-        _libraries()  # Now as well, in case the product crashes or hangs.
+        _report_libraries()  # Now as well, in case the product crashes or hangs.
         eval(compile(_PRODUCTS[name], "<matrix product>", "exec"), names)
         _report(result=names["result"])
     finally:
-        _libraries()
+        _report_libraries()
 
 
 if __name__ == "__main__":
@@ -111,7 +116,9 @@ if __name__ == "__main__":
     sys.path[:] = [folder for folder in sys.path if folder != sys.path[0]]
     if sys.argv[1:2] == ["--load"]:
         for library in sys.argv[2:]:
-            _version("cudart", library)
-        _libraries()
+            _library_version("cudart", library)
+        _report_libraries()
+    elif len(sys.argv) > 1:
+        _run_product(sys.argv[1])
     else:
-        _try(sys.argv[1]) if sys.argv[1:] else _survey(builds)
+        _report_frameworks(builds)

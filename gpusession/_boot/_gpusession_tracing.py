@@ -7,18 +7,23 @@ taken up again even after its launcher has died, so it allows every process of i
 import os
 import sys
 
-_SET_PTRACER, _ANY = 0x59616D61, -1
+_PR_SET_PTRACER = 0x59616D61
+_PR_SET_PTRACER_ANY = -1
 
 
-def allow(whom: int = _ANY) -> bool:
-    """False where the kernel has no such rule. It lasts through `exec`, but not through a fork."""
+def allow(pid: int = _PR_SET_PTRACER_ANY) -> bool:
+    """Let the process *pid* trace this one, or by default any process of the same user.
+
+    Return False where the kernel has no such rule. The permission lasts through `exec`, but not
+    through a fork.
+    """
     if sys.platform != "linux":
         return False
     try:
         import ctypes
     except ImportError:
         return False
-    return bool(ctypes.CDLL(None).prctl(_SET_PTRACER, ctypes.c_long(whom), 0, 0, 0) == 0)
+    return bool(ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_long(pid), 0, 0, 0) == 0)
 
 
 def allow_here_and_in_forks() -> None:

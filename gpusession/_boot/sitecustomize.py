@@ -10,7 +10,7 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _run_the_hidden_one():
+def _run_users_sitecustomize():
     # type: () -> None
     ours = sys.modules.pop(__name__)
     try:
@@ -29,4 +29,4 @@ try:
         __import__("_gpusession_boot" if sys.version_info >= (3, 7) else "_gpusession_legacy")
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    _run_the_hidden_one()
+    _run_users_sitecustomize()

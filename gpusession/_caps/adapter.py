@@ -1,4 +1,4 @@
-"""What gpusession needs from a framework."""
+"""The base class through which gpusession caps and measures a framework."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from . import console, driver
 from .environment import Environment
 from .import_hook import real_module
 
-#: In the memory map of a process that has shared GPU memory, and so must not be parked.
+#: This name is in the memory map of a process that has shared GPU memory. It must not be parked.
 SHARING_MARK = "gpusession-shares-gpu-memory-"
 
 
@@ -36,15 +36,17 @@ class Cap(NamedTuple):
     measure: bool = False
 
     def each(self) -> list[tuple[int, int]]:
+        """Return the device number and the limit of each GPU in the lease."""
         return [(n, limit) for n, limit in enumerate(self.limits) if limit is not None]
 
     @property
     def least(self) -> int:
+        """The smallest limit on any GPU in the lease."""
         return min(limit for _, limit in self.each())
 
     @property
     def fraction(self) -> float:
-        """For a framework that has one setting for all of its GPUs."""
+        """The smallest limit as a fraction, for a framework with one setting for all its GPUs."""
         return min(exact_fraction(limit, self.totals[n]) for n, limit in self.each())
 
 
@@ -57,12 +59,15 @@ def whole_pages(nbytes: float) -> int:
 
 
 def exact_fraction(limit: int, total: int) -> float:
-    """The fraction of *total* that gives exactly *limit* when the product is truncated."""
+    """Return the fraction of *total* that gives exactly *limit* when the product is truncated."""
     return (limit + 0.5) / total
 
 
 class Adapter:
-    """Nothing here imports the framework or starts CUDA, but for `start` and `device`."""
+    """Caps and measures one framework. Each framework has a subclass in ``frameworks``.
+
+    Only `start` and `device` may import the framework or start CUDA.
+    """
 
     name: str
     title: str
@@ -72,12 +77,13 @@ class Adapter:
     preallocates_by_gpu = False
     #: If only our hooks can cap it, a part of the name of a library that shows that it is loaded.
     library = ""
-    #: Whether it can be imported before its GPU is known, and what its first training step imports.
+    #: Whether it can be imported before its GPU is known.
     can_preload = True
+    #: The modules that its first training step imports.
     first_step_imports: tuple[str, ...] = ()
 
-    def __init__(self, ask: Callable[[Adapter], Cap | None], environment: Environment) -> None:
-        self._ask = ask
+    def __init__(self, get_cap: Callable[[Adapter], Cap | None], environment: Environment) -> None:
+        self._get_cap = get_cap
         self.environment = environment
         self._patches: list[tuple[Any, str, Any, Any]] = []
         self._warned: set[str] = set()
@@ -90,20 +96,21 @@ class Adapter:
         return real_module(self.trigger)
 
     def cap(self) -> Cap | None:
-        """The cap of this moment. Hooks ask when they fire, since a session can be resized."""
-        return self._ask(self)
+        """Return the current cap. Hooks call this each time, since a session can be resized."""
+        return self._get_cap(self)
 
     def settings(self, cap: Cap) -> dict[str, str]:
-        """Variables that cap the framework, also in a child that runs none of our code."""
+        """Return the variables that cap the framework, even in a child without our hooks."""
         return {}
 
     def before_import(self, cap: Cap, package: Sequence[str]) -> None:
-        """For a framework that starts CUDA as it is imported. *package* is its search path."""
+        """Prepare a framework that starts CUDA as it is imported. *package* is its search path."""
 
     def attach(self) -> None:
         """Hook into the framework, which has been imported."""
 
     def detach(self) -> None:
+        """Undo every patch, except where other code has since replaced ours."""
         for owner, attribute, original, patched in reversed(self._patches):
             if getattr(owner, attribute) is patched:
                 _assign(owner, attribute, original)
@@ -114,56 +121,70 @@ class Adapter:
         """Put a new cap in force, or warn."""
 
     def inspect(self, cap: Cap) -> None:
-        """Warn if the program has since got round the cap. It runs in the background."""
+        """Warn if the program has got round the cap. A background thread calls this."""
 
     def started(self) -> bool:
-        """Whether the framework has begun to use a GPU."""
+        """Return whether the framework has begun to use a GPU."""
         raise NotImplementedError
 
     def held(self, ordinal: int) -> int:
-        """The size of its pool on a GPU, erring on the high side."""
+        """Return the size of the framework's pool on a GPU, erring on the high side."""
         raise NotImplementedError
 
     def reach(self, ordinal: int) -> int:
-        """How far a pool whose limit can no longer be changed may grow."""
+        """Return how far the pool may grow, if its limit can no longer be changed."""
         return 0
 
     def high_water(self, ordinal: int) -> tuple[int, int] | None:
-        """The most in use and in its pool by its own count, which a script can reset."""
+        """Return the peak bytes in use and in the pool, or None if they are not known.
+
+        These are the framework's own counts, which a script can reset.
+        """
         return None
 
     def update_marks(self) -> None:
+        """Raise `marks` to the framework's current peaks."""
         for ordinal in range(len(driver.visible())):
             with suppress(Exception):  # After a GPU fault, or with an allocator that keeps none.
-                now, (used, pool) = self.high_water(ordinal), self.marks.get(ordinal, (0, 0))
-                if now:
-                    self.marks[ordinal] = max(used, now[0]), max(pool, now[1])
+                peaks = self.high_water(ordinal)
+                if peaks:
+                    used, pool = self.marks.get(ordinal, (0, 0))
+                    self.marks[ordinal] = max(used, peaks[0]), max(pool, peaks[1])
 
     def reported_total(self, ordinal: int) -> int | None:
-        """What the framework should give as the size of a GPU. None leaves it the card's."""
+        """Return the size that the framework should report for a GPU, or None for the card's."""
         cap = self.cap()
         return dict(cap.each()).get(ordinal) if cap and cap.reported else None
 
     def reported_memory(
         self, ordinal: int, card: tuple[int, int], own_limit: float
     ) -> tuple[int, int]:
-        """The free and the total memory, given the *card*'s and any limit of the script's own."""
+        """Return the free and the total memory that the framework should report.
+
+        *card* is the same pair from the driver. *own_limit* is the limit that the script has set.
+        """
         total, cap = self.reported_total(ordinal), self.cap()
         if total is None or cap is None:
             return card
         free = max(0, int(min(total, own_limit)) - self.held(ordinal))
-        # Under MPS the driver's figure is this process's own, and also counts other libraries.
-        return min(free, card[0]) if cap.hard else free, total
+        if cap.hard:
+            # Under MPS the driver's figure is this process's own, and also counts other libraries.
+            free = min(free, card[0])
+        return free, total
 
     def preferences(self) -> dict[str, Any]:
-        """Its global settings that change results, and that a script makes at its top."""
+        """Return the global settings that change results, which a script makes at its top."""
         return {}
 
     def set_preference(self, name: str, value: Any) -> None:
+        """Apply one of the settings that `preferences` has returned in another process."""
         raise NotImplementedError
 
     def on_host(self, thing: Any) -> Any:
-        """A copy of one of its arrays that can be unpickled without CUDA. None for other things."""
+        """Copy one of the framework's arrays so that it can be unpickled without CUDA.
+
+        Return None if *thing* is not such an array.
+        """
         return None
 
     def free_cache(self) -> None:
@@ -174,11 +195,11 @@ class Adapter:
         raise NotImplementedError
 
     def device(self, ordinal: int | None) -> Any:
-        """The framework's own object for a GPU, or with None for the CPU."""
+        """Return the framework's own object for a GPU, or for the CPU if *ordinal* is None."""
         raise NotImplementedError
 
     def patch(self, owner: Any, attribute: str, wrapper: Callable[..., Any]) -> bool:
-        """Route calls through ``wrapper(original, ...)``. False if there is no such function."""
+        """Route calls through ``wrapper(original, ...)``. Return False if there is no function."""
         original = getattr(owner, attribute, None)
         if original is None:
             return False
@@ -200,11 +221,13 @@ class Adapter:
             _assign(owner, attribute, patched)
 
     def warn(self, text: str) -> None:
+        """Give a warning, unless it has been given since the last `detach`."""
         if text not in self._warned:
             self._warned.add(text)
             console.warn(text)
 
     def uncapped(self, why: str) -> None:
+        """Warn that the framework is not capped, unless the driver enforces the budget anyway."""
         cap = self.cap()
         if not (cap and cap.hard):
             self.warn(f"{self.title} is not held to the budget: {why}")
@@ -220,7 +243,10 @@ class Adapter:
 
 
 def mark_sharing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A wrapper for the calls that export GPU memory to another process, or import it."""
+    """Call *original*, and mark this process as one that shares GPU memory.
+
+    It wraps the calls that export GPU memory to another process, or import it.
+    """
     if sys.platform == "linux":
         with suppress(OSError):
             _sharing_mark()
@@ -229,6 +255,7 @@ def mark_sharing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 @functools.lru_cache(maxsize=None)
 def _sharing_mark() -> object:
+    """Map a file named with `SHARING_MARK`. The cache keeps the mapping alive."""
     import mmap
     import tempfile
 
@@ -238,6 +265,7 @@ def _sharing_mark() -> object:
 
 
 def _assign(owner: Any, attribute: str, value: Any) -> None:
+    """Set an attribute, even on a class that refuses `setattr`."""
     try:
         setattr(owner, attribute, value)
     except TypeError:
@@ -250,9 +278,9 @@ def _assign(owner: Any, attribute: str, value: Any) -> None:
 
 
 def warm_block(limit: int, held: int) -> int:
-    """How much a caching allocator should take at once.
+    """Return how many bytes a caching allocator should preallocate.
 
-    Not all: one large block cannot serve small tensors or other streams, and cannot be given back
-    while any of it is in use.
+    It is less than the limit, because one large block cannot serve small tensors or other streams,
+    and cannot be given back while any of it is in use.
     """
     return whole_pages(limit - held - max(limit // 16, 2**25))

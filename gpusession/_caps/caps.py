@@ -33,7 +33,10 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
-    """The lists go by CUDA's device number under `pin`. Other releases read this too."""
+    """The pin and the limits of a lease, as a process and its children enforce them.
+
+    The lists go by CUDA's device number under `pin`. Other releases read these fields too.
+    """
 
     pin: dict[str, str]
     uuids: list[str]
@@ -54,6 +57,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def inherited(cls) -> Plan | None:
+        """Return the plan that a parent has published, or None if there is no valid one."""
         try:
             fields = json.loads(os.environ[PLAN_VARIABLE])
             return cls(**{name: fields[name] for name in cls._fields if name in fields})
@@ -62,15 +66,19 @@ class Plan(NamedTuple):
 
 
 class Caps:
+    """Holds the adapters of this process, and applies a `Plan` through them."""
+
     def __init__(self) -> None:
         self.plan: Plan | None = None
         self.environment = Environment()
-        self.adapters = {name: kind(self._cap, self.environment) for name, kind in ADAPTERS.items()}
+        self.adapters = {
+            name: kind(self._current_cap, self.environment) for name, kind in ADAPTERS.items()
+        }
         self.hook = ImportHook(
             {a.trigger: functools.partial(self._attach, a) for a in self.adapters.values()},
             before=self._before_import,
         )
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def publish(self, plan: Plan) -> None:
         """Pin, and put in the environment all that a child needs to be capped as we are."""
@@ -83,7 +91,8 @@ class Caps:
             "PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *rest]),
         }
         for adapter in self.adapters.values():
-            settings.update(adapter.settings(_share(plan, adapter, list(range(len(plan.uuids))))))
+            cap = _cap_for(plan, adapter, list(range(len(plan.uuids))))
+            settings.update(adapter.settings(cap))
         self.environment.change(settings)
 
     def enforce(self, plan: Plan | None) -> None:
@@ -91,19 +100,20 @@ class Caps:
         self.plan = plan
         if plan is None:
             self.hook.remove()
-            self._told.clear()
+            self._warned.clear()
             for adapter in self.adapters.values():
                 adapter.attached = False
                 adapter.detach()
             return
         self.hook.install()
-        at_exit(self._report, in_forks=plan.measure)
+        at_exit(self._report_peaks, in_forks=plan.measure)
         for adapter in self.imported():
             if not adapter.attached:
                 self._check_build(adapter, adapter.module.__file__)
             self._attach(adapter)
 
     def imported(self) -> list[Adapter]:
+        """Return the adapters whose framework has been imported completely."""
         found = [a for a in self.adapters.values() if a.module is not None]
         for adapter in found:
             # Another thread began this import before the hook was there. This waits for it.
@@ -112,31 +122,39 @@ class Caps:
         return [a for a in found if not getattr(a.module.__spec__, "_initializing", False)]
 
     def running(self) -> list[Adapter]:
-        """The frameworks that have begun to use a GPU."""
+        """Return the adapters whose framework has begun to use a GPU."""
         if not driver.started():
             return []
-        adapters = self.imported() if self.plan is None else self.adapters.values()
-        return [a for a in adapters if (a.attached or self.plan is None) and a.started()]
+        if self.plan is None:
+            return [adapter for adapter in self.imported() if adapter.started()]
+        return [a for a in self.adapters.values() if a.attached and a.started()]
 
     def high_water(self) -> list[Mark]:
+        """Return the peaks of this process's frameworks, for each GPU that they have used."""
         if not driver.started():
             return []
-        for adapter in () if driver.parked else self.running():
-            adapter.update_marks()
-        split, found = self.plan.split if self.plan and self.plan.measure else {}, []
+        if not driver.parked:
+            for adapter in self.running():
+                adapter.update_marks()
+        split = self.plan.split if self.plan and self.plan.measure else {}
+        found = []
         for ordinal, uuid in enumerate(driver.visible()):
             marks = {
                 name: a.marks[ordinal] for name, a in self.adapters.items() if ordinal in a.marks
             }
+            total_used = sum(used for used, _ in marks.values())
+            total_pool = sum(pool for _, pool in marks.values())
             # Under a split, the budget has to be so large that each framework's part is enough.
-            parts = [int(used / split.get(name, 1)) for name, (used, _) in marks.items()]
-            used = max([sum(used for used, _ in marks.values()), *parts])
-            if used:
-                found.append((uuid, os.getpid(), used, sum(pool for _, pool in marks.values())))
+            budgets = [int(used / split.get(name, 1)) for name, (used, _) in marks.items()]
+            needed = max([total_used, *budgets])
+            if needed:
+                found.append((uuid, os.getpid(), needed, total_pool))
         return found
 
-    def _report(self) -> None:
-        marks = self.high_water() if self.plan and os.environ.get("GPUSESSION_JOB") else None
+    def _report_peaks(self) -> None:
+        if self.plan is None or not os.environ.get("GPUSESSION_JOB"):
+            return
+        marks = self.high_water()
         if marks:
             report(marks=marks)
 
@@ -147,17 +165,21 @@ class Caps:
             return
         ordinals = self._check_pin(plan)
         for adapter in self.adapters.values():
-            cap = self._cap(adapter) if adapter.attached else None
+            if not adapter.attached:
+                continue
+            cap = self._current_cap(adapter)
             if cap:
                 adapter.inspect(cap)
         running = self.running()
         if plan.hard and driver.under_mps() is False:
-            self._tell("mps", "CUDA has started without MPS, so the hard limit is not in force.")
+            self._warn_once(
+                "mps", "CUDA has started without MPS, so the hard limit is not in force."
+            )
         if not plan.hard and len(running) > 1 and not all(a.name in plan.split for a in running):
             holding = [a for a in running if any(a.held(n) for n in range(len(ordinals)))]
             if len(holding) > 1:
                 split = ", ".join(f"{a.name!r}: 1" for a in holding)
-                self._tell(
+                self._warn_once(
                     "split",
                     f"{' and '.join(a.title for a in holding)} both hold GPU memory, and together "
                     f"may exceed the budget. Split it with acquire(backend={{{split}}}).",
@@ -165,12 +187,13 @@ class Caps:
 
     def _before_import(self, spec: ModuleSpec) -> None:
         [adapter] = (a for a in self.adapters.values() if a.trigger == spec.name)
-        cap = self._cap(adapter)
+        cap = self._current_cap(adapter)
         if cap:
             self._check_build(adapter, spec.origin)
             adapter.before_import(cap, spec.submodule_search_locations or ())
 
     def _check_build(self, adapter: Adapter, file: str | None) -> None:
+        """Raise if the framework's build cannot run on a leased card, and warn if it may not."""
         plan = self.plan
         if plan is None or file is None or not builds.wanted():
             return
@@ -181,9 +204,10 @@ class Caps:
                 certain, _, problem, fix = verdict
                 if certain:
                     raise IncompatibleError(f"{problem}.", fix=f"{fix} {OVERRIDE}")
-                self._tell(problem, f"{problem}. {fix}")
+                self._warn_once(problem, f"{problem}. {fix}")
 
     def _attach(self, adapter: Adapter) -> None:
+        """Hook into an imported framework if that is not yet done, and apply its cap."""
         if self.plan is None or adapter.module is None:
             return
         try:
@@ -191,17 +215,18 @@ class Caps:
                 adapter.detach()  # Ctrl-C may have left an earlier attempt half done.
                 adapter.attach()
                 adapter.attached = True
-            cap = self._cap(adapter)
+            cap = self._current_cap(adapter)
             if cap:
                 adapter.apply(cap)
         except (AttributeError, TypeError) as error:
             adapter.uncapped(f"this release is not built as gpusession expects ({error}).")
 
-    def _cap(self, adapter: Adapter) -> Cap | None:
+    def _current_cap(self, adapter: Adapter) -> Cap | None:
+        """Return a framework's cap, or None if CUDA sees no GPU of the lease."""
         plan = self.plan
         if plan is None:
             return None
-        cap = _share(plan, adapter, self._check_pin(plan))
+        cap = _cap_for(plan, adapter, self._check_pin(plan))
         if cap.own is not None and not adapter.preallocates_by_gpu:
             cap = cap._replace(preallocate=False)
         if cap.preallocate and adapter.name not in plan.split:
@@ -211,15 +236,16 @@ class Caps:
         return cap if cap.each() else None
 
     def _check_pin(self, plan: Plan) -> list[int | None]:
-        """For each GPU that CUDA sees or will see, its place in the plan, if it has one.
+        """Return the index in the plan of each GPU that CUDA sees, or will see when it starts.
 
-        A launcher may narrow the pin for its workers. Anything else is put right while it can be.
+        A GPU outside the plan gives None. A launcher may narrow the pin for its workers. Any other
+        change to the pin is undone if CUDA has not started, and causes a warning.
         """
         if driver.started():
             places = {driver.bare(uuid): n for n, uuid in enumerate(plan.uuids)}
             seen = [places.get(uuid) for uuid in driver.visible()]
             if None in seen:
-                self._tell(
+                self._warn_once(
                     "moved",
                     f"CUDA has started on a GPU outside this lease, because {_VISIBLE} was changed "
                     "after the claim. Remove the line that sets it.",
@@ -230,12 +256,12 @@ class Caps:
         if value is not None and value.strip() in ("", "-1"):
             return []
         entries = [entry.strip() for entry in (value or "all").split(",")]
-        names = {name: n for names in (pinned, plan.uuids) for n, name in enumerate(names)}
-        if all(entry in names for entry in entries):
+        places = {name: n for names in (pinned, plan.uuids) for n, name in enumerate(names)}
+        if all(entry in places for entry in entries):
             self.environment.change(
                 {k: v for k, v in plan.pin.items() if os.environ.get(k) != v and k != _VISIBLE}
             )
-            return [names[entry] for entry in entries]
+            return [places[entry] for entry in entries]
         self.environment.change(plan.pin)
         console.warn(
             f"{_VISIBLE} was changed to {value!r}, which is outside this lease. "
@@ -243,29 +269,38 @@ class Caps:
         )
         return list(range(len(pinned)))
 
-    def _tell(self, topic: str, text: str) -> None:
-        if topic not in self._told:
-            self._told.add(topic)
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             console.warn(text)
 
 
 @functools.lru_cache(maxsize=None)
 def read_build(name: str, file: str) -> dict[str, Any]:
-    """*file* is any at the top of the framework's package."""
+    """Read what a framework was built for. *file* is any file at the top of its package."""
     return builds.read(name, os.path.dirname(os.path.dirname(file)))
 
 
-def _share(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
+def _cap_for(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
+    """Work out one framework's part of the plan. *places* is what `Caps._check_pin` returns."""
     part = plan.split.get(adapter.name, 1.0)
-    limits = [None if n is None else plan.limits[n] for n in places]
+    limits = [None if place is None else plan.limits[place] for place in places]
+    # Where a GPU borrows the host's memory, CUDA can count several times what NVML does.
+    totals = [
+        driver.total_memory(ordinal) or plan.totals[place or 0]
+        for ordinal, place in enumerate(places)
+    ]
+    own = None
+    if plan.own is not None and plan.own in places:
+        own = places.index(plan.own)
+    reports_card = os.environ.get(REPORT_VARIABLE, "").strip().lower() == "card"
     return Cap(
-        tuple(None if limit is None else whole_pages(limit * part) for limit in limits),
-        # Where a GPU borrows the host's memory, CUDA can count several times what NVML does.
-        tuple(driver.total_memory(o) or plan.totals[n or 0] for o, n in enumerate(places)),
-        plan.preallocate,
-        plan.sole and part == 1,
-        plan.hard,
-        places.index(plan.own) if plan.own is not None and plan.own in places else None,
-        not plan.sole and os.environ.get(REPORT_VARIABLE, "").strip().lower() != "card",
-        plan.measure,
+        limits=tuple(None if limit is None else whole_pages(limit * part) for limit in limits),
+        totals=tuple(totals),
+        preallocate=plan.preallocate,
+        sole=plan.sole and part == 1,
+        hard=plan.hard,
+        own=own,
+        reported=not plan.sole and not reports_card,
+        measure=plan.measure,
     )

@@ -1,4 +1,4 @@
-"""What gpusession tells the user. Never on stdout, which belongs to the program."""
+"""Writes gpusession's messages to stderr. Stdout belongs to the program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    """Warn at the user's own line."""
+    """Give a warning that points to the user's line, not to one of ours."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -1,4 +1,4 @@
-"""What the CUDA driver has done in this process, found out without starting it.
+"""Finds out what the CUDA driver has done in this process, without starting it.
 
 The frameworks cannot be asked: ``torch.cuda.is_available()`` starts CUDA and PyTorch still calls
 itself uninitialised. A loaded library proves nothing either, since NVML loads it too.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 MPS_PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 MPS_LIMIT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
+_MPS_ENABLED = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
 
 _library: ctypes.CDLL | None = None
 #: While this process is parked, the GPUs that CUDA sees. A call to the driver could then crash it.
@@ -23,11 +24,12 @@ parked: list[str] | None = None
 
 
 def started() -> bool:
+    """Return whether CUDA has started in this process."""
     return bool(parked) or _device_count() is not None
 
 
 def start() -> None:
-    """Only on behalf of a framework that is starting CUDA, and will report any failure."""
+    """Start CUDA for a framework that is about to start it, and that will report any failure."""
     import ctypes
     from contextlib import suppress
 
@@ -36,53 +38,60 @@ def start() -> None:
 
 
 def visible() -> list[str]:
-    """The GPUs that CUDA sees, as bare hexadecimal UUIDs. Empty until it has started."""
+    """Return the GPUs that CUDA sees, as bare hexadecimal UUIDs, or none if it has not started."""
     import ctypes
 
     if parked:
         return parked
-    cuda, found = _loaded(), []
+    cuda = _loaded()
+    found = []
     for ordinal in range(_device_count() or 0):
         assert cuda is not None
         uuid = ctypes.create_string_buffer(16)
         # Only the second version tells MIG slices apart.
-        (getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid)(uuid, ordinal)
+        get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+        get_uuid(uuid, ordinal)
         found.append(uuid.raw.hex())
     return found
 
 
 def bare(uuid: str) -> str:
-    """One of NVML's UUIDs in the form that `visible` gives."""
-    has_prefix = uuid.startswith(("GPU-", "MIG-"))  # A Jetson's has none.
-    return uuid[4 * has_prefix :].replace("-", "").lower()
+    """Convert one of NVML's UUIDs to the form that `visible` returns."""
+    if uuid.startswith(("GPU-", "MIG-")):  # A Jetson's has no prefix.
+        uuid = uuid[4:]
+    return uuid.replace("-", "").lower()
 
 
 def total_memory(ordinal: int) -> int:
-    """Zero if CUDA has not started, or has no such device."""
+    """Return a GPU's size as CUDA counts it, or zero if CUDA has not started or has no such GPU."""
     import ctypes
 
-    cuda, total = _loaded(), ctypes.c_size_t()
-    return (
-        total.value if cuda and cuda.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal) == 0 else 0
-    )
+    cuda = _loaded()
+    total = ctypes.c_size_t()
+    if cuda is None or cuda.cuDeviceTotalMem_v2(ctypes.byref(total), ordinal) != 0:
+        return 0
+    return total.value
 
 
 def has_context(ordinal: int) -> bool:
+    """Return whether this process has a primary context on a GPU."""
     import ctypes
 
-    cuda, flags, active = _loaded(), ctypes.c_uint(), ctypes.c_int()
+    cuda = _loaded()
     if cuda is None:
         return False
+    flags, active = ctypes.c_uint(), ctypes.c_int()
     failed = cuda.cuDevicePrimaryCtxGetState(ordinal, ctypes.byref(flags), ctypes.byref(active))
     return not failed and bool(active.value)
 
 
 def under_mps() -> bool | None:
-    """None if CUDA has not started, or is too old to say."""
+    """Return whether CUDA runs under MPS, or None if it has not started or is too old to say."""
     import ctypes
 
-    cuda, value, mps_enabled = _loaded(), ctypes.c_int(), 133
-    if cuda is None or cuda.cuDeviceGetAttribute(ctypes.byref(value), mps_enabled, 0):
+    cuda = _loaded()
+    value = ctypes.c_int()
+    if cuda is None or cuda.cuDeviceGetAttribute(ctypes.byref(value), _MPS_ENABLED, 0) != 0:
         return None
     return bool(value.value)
 
@@ -92,7 +101,7 @@ def mps_pipes() -> str:
 
 
 def finds_mps() -> bool:
-    """Whether CUDA may find an MPS daemon. One numbers the GPUs in its own way."""
+    """Return whether CUDA may find an MPS daemon, which numbers the GPUs in its own way."""
     control = os.path.join(mps_pipes(), "control")
     if sys.platform == "win32" or not os.path.exists(control):
         return False
@@ -109,21 +118,25 @@ def finds_mps() -> bool:
 
 
 def ask_a_child(timeout: float = 60) -> tuple[list[str], bool | None] | None:
-    """`visible` and `under_mps` in a throw-away process that starts CUDA. None if that fails."""
+    """Return `visible` and `under_mps` from a child that starts CUDA, or None if that fails."""
     no_device, bad_list = "100", "101"
     code, *rest = start_in_a_child(timeout).split()
     if code not in ("0", no_device, bad_list):
         return None
-    return rest[1:], {"True": True, "False": False}.get(rest[0])
+    mps, *uuids = rest
+    return uuids, {"True": True, "False": False}.get(mps)
 
 
 def start_in_a_child(timeout: float) -> str:
-    """The first word is the code that ``cuInit`` returns, or "missing", "hung" or "crashed"."""
+    """Start CUDA in a child process, and return the line that it prints.
+
+    The first word is the code that ``cuInit`` returned, or "missing", "hung" or "crashed".
+    """
     import subprocess
 
     try:
-        command = [sys.executable, "-I", "-S", __file__]
-        child = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=True)
+        argv = [sys.executable, "-I", "-S", __file__]
+        child = subprocess.run(argv, capture_output=True, text=True, timeout=timeout, check=True)
     except subprocess.TimeoutExpired:
         return "hung"
     except (OSError, subprocess.SubprocessError):
@@ -132,6 +145,7 @@ def start_in_a_child(timeout: float) -> str:
 
 
 def _loaded() -> ctypes.CDLL | None:
+    """Return the driver's library if it is loaded and may be called."""
     global _library
     if _library is None:
         _library = _find_loaded()
@@ -139,7 +153,10 @@ def _loaded() -> ctypes.CDLL | None:
 
 
 def _find_loaded() -> ctypes.CDLL | None:
-    """It never loads the library. This file also runs alone, so it serves every platform itself."""
+    """Find the driver's library among those already loaded, without loading it.
+
+    This file also runs alone as a script, so it cannot leave the platforms to ``_os``.
+    """
     import ctypes
 
     if sys.platform == "win32":
@@ -156,8 +173,11 @@ def _find_loaded() -> ctypes.CDLL | None:
 def _device_count() -> int | None:
     import ctypes
 
-    cuda, count = _loaded(), ctypes.c_int()
-    return count.value if cuda and cuda.cuDeviceGetCount(ctypes.byref(count)) == 0 else None
+    cuda = _loaded()
+    count = ctypes.c_int()
+    if cuda is None or cuda.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return None
+    return count.value
 
 
 def _list_devices() -> None:

@@ -1,4 +1,4 @@
-"""Our changes to the environment, so that they can be undone."""
+"""Records our changes to the environment, so that they can be undone."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Environment:
         self.touched: set[str] = set()
 
     def change(self, settings: Mapping[str, str | None]) -> None:
+        """Set variables, and remember the user's values. A value of None unsets a variable."""
         for name, value in settings.items():
             if sys.platform == "win32" and (name, value) == ("CUDA_VISIBLE_DEVICES", ""):
                 value = "-1"  # Windows takes an empty value to mean unset, which shows every GPU.
@@ -25,12 +26,13 @@ class Environment:
             self.changes[name] = (before, value)
 
     def original(self, name: str) -> str | None:
-        """The user's own value: from before our change, or what they have set since."""
+        """Return the user's own value: that from before our change, or one set since."""
         now = os.environ.get(name)
         before, *ours = self.changes.get(name, (now, now))
         return before if now in ours else now
 
     def restore(self, *names: str) -> None:
+        """Give these variables the user's own values again."""
         for name in names:
             self.put(name, self.original(name))
             self.changes.pop(name, None)
@@ -44,10 +46,12 @@ class Environment:
                 self.change({name: earlier[name][1]})
 
     def without_changes(self) -> dict[str, str]:
+        """Return the environment as it would be without our changes."""
         values = {name: self.original(name) for name in [*os.environ, *self.changes]}
         return {name: value for name, value in values.items() if value is not None}
 
     def put(self, name: str, value: str | None) -> None:
+        """Set or unset a variable, without remembering its earlier value."""
         self.touched.add(name)
         if value is None:
             os.environ.pop(name, None)

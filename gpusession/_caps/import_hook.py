@@ -10,13 +10,15 @@ from typing import Any
 
 
 def real_module(name: str) -> Any:
-    """The imported module of this name. None if there is none, or only a test double of it."""
+    """Return the imported module of this name, or None if there is none or only a test double."""
     module = sys.modules.get(name)
     spec = getattr(module, "__spec__", None)
     return module if isinstance(spec, ModuleSpec) and spec.has_location else None
 
 
 class ImportHook:
+    """A finder that calls *before* and then a module's callback around the import of it."""
+
     def __init__(
         self,
         callbacks: Mapping[str, Callable[[], None]],
@@ -45,7 +47,9 @@ class ImportHook:
         try:
             for finder in list(sys.meta_path):
                 find = getattr(finder, "find_spec", None)
-                spec: ModuleSpec | None = find(name, path, target) if find else None
+                if find is None:
+                    continue
+                spec: ModuleSpec | None = find(name, path, target)
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _Loader(spec.loader, self._before, self._callbacks[name])  # type: ignore[assignment]
@@ -56,6 +60,8 @@ class ImportHook:
 
 
 class _Loader:
+    """Wraps a module's real loader for one import, and leaves no trace of itself in the module."""
+
     def __init__(
         self, loader: Any, before: Callable[[ModuleSpec], None], callback: Callable[[], None]
     ) -> None:

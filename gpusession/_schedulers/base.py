@@ -1,4 +1,4 @@
-"""What gpusession asks of a scheduler or launcher. By default it has decided nothing."""
+"""The base class of schedulers and launchers, and the types of their decisions."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,8 @@ from .._core.model import Card, Limit
 
 
 class Rank(NamedTuple):
+    """A process's place among those that a launcher has started on this machine."""
+
     local: int
     #: How many ranks there are on this machine.
     peers: int
@@ -21,8 +23,9 @@ class Assignment(NamedTuple):
     advice: str
     #: Exactly these GPUs, if it has named some.
     cards: Sequence[Card] = ()
-    #: With no `mem`, its part of the GPU or of the job's limit, and why if that may surprise.
+    #: With no `mem`, its part of the GPU or of the job's limit.
     share: float | None = None
+    #: Why it has only that part, if that may surprise the user.
     why_shared: str = ""
     #: Its place among the tasks on this machine, if there are several.
     task: Rank | None = None
@@ -33,6 +36,8 @@ class Assignment(NamedTuple):
 
 
 class Scheduler:
+    """Tells what one scheduler or launcher has decided. By default it has decided nothing."""
+
     #: Whether it writes ``CUDA_VISIBLE_DEVICES`` and may deny access to the other GPUs.
     manages_devices = False
     #: Whether its decisions hold on simulated GPUs too.
@@ -41,45 +46,55 @@ class Scheduler:
     depth = 0
 
     def is_present(self) -> bool:
+        """Return whether this process runs under the scheduler."""
         return False
 
     def device_list(self, cards: Sequence[Card]) -> str | None:
-        """``CUDA_VISIBLE_DEVICES`` as it should be read here."""
+        """Return ``CUDA_VISIBLE_DEVICES`` as it should be read under this scheduler."""
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def numbering(self, cards: Sequence[Card]) -> Sequence[Card] | None:
-        """The cards in the order of that list's indices, or None if only CUDA can say."""
+        """Return the cards in the order of the device list's indices.
+
+        Return None if only CUDA can tell the order.
+        """
         return visibility.cuda_order(cards, os.environ.get("CUDA_DEVICE_ORDER"))
 
     def allowed(self, cards: Sequence[Card]) -> Sequence[Card]:
-        """The cards that this process may use, whatever that list says."""
+        """Return the cards that this process may use, whatever the device list says."""
         return cards
 
     def why_hidden(self) -> str:
+        """Return the reason to give for a card that this process may not use."""
         return f"hidden by CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r}"
 
     def why_no_gpu(self) -> tuple[str, str] | None:
-        """The problem and its fix, if it has given this job no GPU."""
+        """Return the problem and its fix, if the scheduler has given this job no GPU."""
         return None
 
     def assignment(self, cards: Sequence[Card], count: int) -> Assignment | None:
+        """Return what the scheduler has decided for a request of *count* GPUs, if anything."""
         return None
 
     def limits(self, cards: Sequence[Card], outer: Mapping[str, str]) -> Sequence[Limit]:
-        """*outer* is the environment as it was before any session."""
+        """Return the scheduler's limits on GPU memory.
+
+        *outer* is the environment as it was before any session.
+        """
         return ()
 
     def allocation(self) -> str:
-        """If it ends this process's descendants with a job of its own, that job in words."""
+        """Name the scheduler's job, if the end of that job kills this process's descendants."""
         return ""
 
     def rank(self) -> Rank | None:
+        """Return this process's rank, if it is one of a distributed job."""
         return None
 
     def settings(self) -> dict[str, str | None]:
-        """Variables that a session sets for its children."""
+        """Return the variables that a session sets for its children."""
         return {}
 
     def task(self) -> object:
-        """If it reuses this process, something that tells the current task from others."""
+        """Return an identifier of the current task, if the scheduler reuses this process."""
         return None

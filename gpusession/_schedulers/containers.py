@@ -1,4 +1,4 @@
-"""The device list that Kubernetes and Docker give a container."""
+"""Reads the device list that Kubernetes and Docker give a container."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
 def host_indices() -> list[str]:
-    """The numbers that the container's GPUs have outside it, if it was given them by number."""
+    """Return the host's numbers for the container's GPUs, if it was given them by number."""
     entries = [entry.strip() for entry in os.environ.get(_DEVICES, "").split(",")]
     return sorted(entries, key=int) if all(entry.isdecimal() for entry in entries) else []
 
@@ -24,8 +24,12 @@ class Container(Scheduler):
         return f"hidden by {_DEVICES}={os.environ.get(_DEVICES)!r}"
 
     def allowed(self, cards: Sequence[Card]) -> Sequence[Card]:
-        """Normally the list is all that a container sees. A privileged one sees every GPU."""
-        value, indices = os.environ.get(_DEVICES, "").strip(), host_indices()
+        """Return the cards in the container's list.
+
+        Normally a container sees no others, but a privileged one sees every GPU.
+        """
+        value = os.environ.get(_DEVICES, "").strip()
+        indices = host_indices()
         entries = [entry.strip() for entry in value.split(",")]
         if value == "none":
             return []

@@ -1,4 +1,4 @@
-"""The memory limit for MPS that a platform has set, as Amazon ECS does for a part of a GPU."""
+"""Reads the MPS memory limit that a platform has set, as Amazon ECS does for a part of a GPU."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from .._core.model import Card, Limit
 from .._core.sizes import MiB, Size
 from .base import Scheduler
 
-_OF = f"a process under this {MPS_LIMIT}"
+_SUBJECT = f"a process under this {MPS_LIMIT}"
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30}
 _ENTRY = r"(?ai)\s*(?:(\d{1,4})|((?:GPU|MIG)-[\w-]+))\s*=\s*(\d{1,12}(?:\.\d+)?)\s*([KMG])i?B?\s*"
 
 
@@ -20,10 +21,16 @@ class MpsLimit(Scheduler):
         return MPS_LIMIT in os.environ
 
     def limits(self, cards: Sequence[Card], outer: Mapping[str, str]) -> Sequence[Limit]:
-        """The driver applies it to each process by itself, and numbers only the visible GPUs."""
-        value, shown = outer.get(MPS_LIMIT, ""), outer.get("CUDA_VISIBLE_DEVICES")
+        """Parse the variable into a limit for each GPU that it names.
+
+        The driver applies it to each process separately, and numbers only the visible GPUs.
+        """
+        value = outer.get(MPS_LIMIT, "")
+        shown = outer.get("CUDA_VISIBLE_DEVICES")
         order = visibility.cuda_order(cards, outer.get("CUDA_DEVICE_ORDER"))
-        numbered = visibility.visible(shown, order or cards) if shown else order or cards
+        numbered = order or cards
+        if shown:
+            numbered = visibility.visible(shown, numbered)
         found = []
         for entry in filter(str.strip, value.split(",")):
             if not (match := re.fullmatch(_ENTRY, entry)):
@@ -36,17 +43,17 @@ class MpsLimit(Scheduler):
             if uuid:
                 named = visibility.visible(uuid, cards)
             elif order or (shown and not visibility.uses_indices(shown)):
-                named = list(numbered[int(number) :][:1])
+                named = [card for n, card in enumerate(numbered) if n == int(number)]
             else:  # Only CUDA knows which GPU has that number, so it holds for each.
                 named = list(cards)
-            size = Size(nbytes=int(float(amount) * 1024 ** (1 + "KMG".index(unit.upper()))))
-            found += [Limit(card.uuid, size, _OF, pooled=False) for card in named]
+            size = Size(nbytes=int(float(amount) * _UNITS[unit.upper()]))
+            found += [Limit(card.uuid, size, _SUBJECT, pooled=False) for card in named]
         return found
 
 
 def by_uuid(limits: Sequence[Limit]) -> dict[str, str]:
-    """The same setting in a form that stays true when a pin numbers the GPUs anew."""
-    sizes = [(limit.size.nbytes or 0, limit.uuid) for limit in limits if limit.of == _OF]
+    """Return the variable with GPUs named by UUID, so that a pin does not change its meaning."""
+    sizes = [(limit.size.nbytes or 0, limit.uuid) for limit in limits if limit.of == _SUBJECT]
     least = {uuid: nbytes for nbytes, uuid in sorted(sizes, reverse=True)}
     value = ",".join(f"{uuid}={nbytes // MiB}M" for uuid, nbytes in least.items())
     return {MPS_LIMIT: value} if value else {}

@@ -1,4 +1,4 @@
-"""The ranks of a distributed job, as torchrun and launchers like it start them."""
+"""Reads the rank that torchrun, or a launcher like it, has given this process."""
 
 import os
 
@@ -14,7 +14,7 @@ class Torchrun(Scheduler):
         return "LOCAL_RANK" in os.environ
 
     def rank(self) -> Rank | None:
-        """This process's rank, if a launcher has made it one since the last session above it."""
+        """Return this process's rank, unless it only inherits that of a parent with a session."""
         written = os.environ["LOCAL_RANK"]
         if written in ("", "-1") or _identity() == os.environ.get(_OWNER):
             return None
@@ -31,6 +31,9 @@ class Torchrun(Scheduler):
 
 
 def _identity() -> str:
-    """More than the number: LOCAL_RANK=0 may have been set before the launcher set it again."""
+    """Return a string that tells this rank from any other.
+
+    The number is not enough: LOCAL_RANK=0 may have been set before the launcher set it again.
+    """
     names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"
     return "/".join(os.environ.get(name, "") for name in names)

@@ -1,4 +1,7 @@
-"""``hydra/launcher=gpusession``. Hydra imports this for every program, so it imports little."""
+"""Registers ``hydra/launcher=gpusession``.
+
+Hydra imports this package for every program, so it imports gpusession only when it is used.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +38,7 @@ class GpuSessionLauncherConf:
 
 class GpuSessionLauncher(Launcher):
     def __init__(self, **options: Any) -> None:
-        """The options are read from each job's own config instead."""
+        """Ignore *options*, which are read from each job's own config instead."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig

@@ -5,7 +5,7 @@ import platform
 import pytest
 
 from gpusession import AcquireTimeoutError, InvalidRequestError, NoGpuError
-from gpusession._schedulers.scontrol import Answer, parse
+from gpusession._schedulers.scontrol import JobInfo, parse
 from testbed.lab import eventually
 from testbed.standin import GiB, Gpu, MiB
 from tests.caps.test_jax import POOL_LIMIT
@@ -274,4 +274,4 @@ def test_a_job_on_several_nodes(node, shares):
 
 
 def test_an_error_is_no_answer():
-    assert parse("slurm_load_jobs error: Invalid job id specified\n", HERE) == Answer()
+    assert parse("slurm_load_jobs error: Invalid job id specified\n", HERE) == JobInfo()

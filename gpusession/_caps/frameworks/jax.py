@@ -1,4 +1,4 @@
-"""JAX: a fraction for XLA's pool, which is fixed when the GPU client is made."""
+"""Caps JAX through the fraction for XLA's pool, which is fixed when the GPU client is made."""
 
 from __future__ import annotations
 
@@ -19,8 +19,12 @@ _NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
 _PREFERENCES = (
-    *("jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl"),
-    *("jax_threefry_partitionable", "jax_debug_nans", "jax_numpy_rank_promotion"),
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_debug_nans",
+    "jax_numpy_rank_promotion",
 )
 
 
@@ -30,8 +34,8 @@ class Jax(Adapter):
     trigger = "jaxlib.xla_client"
     first_step_imports = ("jaxlib.mlir.dialects.builtin", "jaxlib.mlir.dialects.mhlo")
 
-    #: The cap that the pool was made under, if we were there.
-    _made_under: int | None = None
+    #: The cap that the pool was made under, if our hook was in place then.
+    _fixed_limit: int | None = None
 
     def settings(self, cap: Cap) -> dict[str, str]:
         name = _NEW_FRACTION if self.environment.original(_NEW_FRACTION) else _FRACTION
@@ -49,8 +53,8 @@ class Jax(Adapter):
     def apply(self, cap: Cap) -> None:
         if not self.started():
             return
-        if self._made_under is not None:
-            self.compare_fixed(self._made_under, cap.least)
+        if self._fixed_limit is not None:
+            self.compare_fixed(self._fixed_limit, cap.least)
         elif not all(0 < self.reach(n) <= limit + 2**24 for n, limit in cap.each()):
             self.uncapped(
                 "it started before acquire(), and its limit cannot change. Acquire first."
@@ -98,21 +102,32 @@ class Jax(Adapter):
             ) from error
         return devices[min(ordinal, len(devices) - 1)]  # A rank may have been given only its own.
 
-    def _fraction(self, cap: Cap, theirs: Any) -> float:
-        """With unified memory, a fraction above 1 asks for the host's memory, and may stay."""
+    def _fraction(self, cap: Cap, users_value: Any) -> float:
+        """Return the cap's fraction, or the user's own if that is lower.
+
+        With unified memory, a fraction above 1 asks for the host's memory. A job that has the GPU
+        to itself may keep such a fraction.
+        """
         if cap.sole and _is_unified():
-            # Our own setting may have replaced theirs before the script turned that on.
-            earlier = map(self.environment.original, (_NEW_FRACTION, _FRACTION))
-            beyond = (n for n in map(_number, (theirs, *earlier)) if n > 1)
-            return next(beyond, cap.fraction)
-        return _number(theirs) if 0 < _number(theirs) < cap.fraction else cap.fraction
+            # Our own setting may have replaced the user's before the script turned that on.
+            earlier = [self.environment.original(name) for name in (_NEW_FRACTION, _FRACTION)]
+            for value in (users_value, *earlier):
+                if _float_or_zero(value) > 1:
+                    return _float_or_zero(value)
+            return cap.fraction
+        users_fraction = _float_or_zero(users_value)
+        return users_fraction if 0 < users_fraction < cap.fraction else cap.fraction
 
     def _client(self) -> Any:
-        return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).get("cuda")
+        bridge = sys.modules.get("jax._src.xla_bridge")
+        return getattr(bridge, "_backends", {}).get("cuda")
 
     def _statistic(self, ordinal: int, name: str) -> int:
         devices = [d for d in self._client().local_devices() if d.local_hardware_id == ordinal]
-        return int((devices[0].memory_stats() or {}).get(name) or 0) if devices else 0
+        if not devices:
+            return 0
+        statistics = devices[0].memory_stats() or {}
+        return int(statistics.get(name) or 0)
 
     def _read_options(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if os.environ.get(_NEW_FRACTION):
@@ -136,7 +151,7 @@ class Jax(Adapter):
             options = dict(options or {})
             options["memory_fraction"] = self._fraction(cap, options.get("memory_fraction"))
             options["preallocate"] = cap.preallocate or options.get("preallocate", False)
-            self._made_under = cap.least
+            self._fixed_limit = cap.least
             atexit.register(self.update_marks)  # JAX's own handler drops the client before ours.
             if options.get("allocator", "default") not in ("default", "bfc"):
                 self.uncapped(f"its {options['allocator']!r} allocator ignores the limit.")
@@ -148,11 +163,11 @@ class Jax(Adapter):
 
 
 def _is_unified() -> bool:
-    """XLA then takes any fraction below 1 as 1."""
+    """Return whether unified memory is on. XLA then takes any fraction below 1 as 1."""
     return os.environ.get(_UNIFIED, "").lower() in ("1", "true")
 
 
-def _number(value: Any) -> float:
+def _float_or_zero(value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Theano: it starts CUDA as it is imported, so its one selection is made through ``THEANO_FLAGS``.
+"""Pins Theano through ``THEANO_FLAGS``, since it starts CUDA as it is imported.
 
 The variable is set for that import alone, since Aesara reads it too and rejects a GPU device.
 """
@@ -23,8 +23,9 @@ class Theano(Adapter):
     can_preload = False
 
     def before_import(self, cap: Cap, package: Sequence[str]) -> None:
-        theirs = self.environment.original(_FLAGS) or ""
-        self.environment.change({_FLAGS: flags(theirs, package, cap.fraction, min(cap.totals))})
+        users_flags = self.environment.original(_FLAGS) or ""
+        pinned = flags(users_flags, package, cap.fraction, min(cap.totals))
+        self.environment.change({_FLAGS: pinned})
 
     def attach(self) -> None:
         self.environment.restore(_FLAGS)

@@ -1,4 +1,4 @@
-"""PyTorch: a fraction for its caching allocator, set at the moment that it starts CUDA.
+"""Caps PyTorch through its caching allocator's fraction, set at the moment that it starts CUDA.
 
 The setter would itself start CUDA, so it is queued with PyTorch's own deferred calls. The
 ``PYTORCH_ALLOC_CONF`` key is not used: releases before 2.10 refuse to start with it.
@@ -28,9 +28,10 @@ class Torch(Adapter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._queued = False
-        self._set_fraction: Any = None
-        #: The fraction that the user chose, and the one in force, by device.
-        self._theirs: dict[int, float] = {}
+        self._original_setter: Any = None
+        #: By device, the fraction that the user chose.
+        self._users_fractions: dict[int, float] = {}
+        #: By device, the fraction that the allocator has.
         self._in_force: dict[int, float] = {}
 
     def attach(self) -> None:
@@ -38,14 +39,15 @@ class Torch(Adapter):
         if not self.module.version.cuda:
             return
         # Releases 1.13 to 2.3 remember the count from before the pin.
-        getattr(cuda.device_count, "cache_clear", lambda: None)()
-        self._set_fraction = getattr(cuda, "set_per_process_memory_fraction", None)
-        if self._set_fraction is None:
+        if hasattr(cuda.device_count, "cache_clear"):
+            cuda.device_count.cache_clear()
+        self._original_setter = getattr(cuda, "set_per_process_memory_fraction", None)
+        if self._original_setter is None:
             self.uncapped("releases before 1.8 have no memory limit.")
             return
         self._check_caching()
         for owner in (cuda, cuda.memory):
-            self.patch(owner, "set_per_process_memory_fraction", self._users_fraction)
+            self.patch(owner, "set_per_process_memory_fraction", self._set_users_fraction)
         self.patch(cuda, "_lazy_init", self._lazy_init)
         # Beneath the public functions, which may have been imported by name already, and which
         # `torch.compile` knows by their identity.
@@ -64,18 +66,22 @@ class Torch(Adapter):
 
     def apply(self, cap: Cap) -> None:
         if self.started():
-            self._limit(cap)
+            self._set_limits(cap)
 
     def inspect(self, cap: Cap) -> None:
-        """The setter may have been imported by name before we wrapped it."""
-        get = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        """Lower a fraction that is above the cap.
+
+        A script can set one through a setter that it imported by name before we wrapped it.
+        """
+        get_fraction = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        if get_fraction is None:
+            return
         for ordinal, limit in cap.each():
-            if (
-                get
-                and ordinal in self._in_force
-                and get(ordinal) * cap.totals[ordinal] > limit + 2**24
-            ):
-                self._hold_down(ordinal, get(ordinal))
+            if ordinal not in self._in_force:
+                continue
+            fraction = get_fraction(ordinal)
+            if fraction * cap.totals[ordinal] > limit + 2**24:
+                self._clamp_users_fraction(ordinal, fraction)
 
     def started(self) -> bool:
         return bool(self.module.cuda.is_initialized())
@@ -140,10 +146,13 @@ class Torch(Adapter):
 
     def _memory_info(self, original: Callable[[int], Any], ordinal: int) -> tuple[int, int]:
         card = original(ordinal)
-        return self.reported_memory(ordinal, card, self._theirs.get(ordinal, 1) * card[1])
+        return self.reported_memory(ordinal, card, self._users_fractions.get(ordinal, 1) * card[1])
 
     def _total_memory(self, properties: Any, total: int) -> int:
-        """PyTorch has one such object for each GPU, which does not know its own number."""
+        """Return the size to report for the GPU that *properties* describes.
+
+        PyTorch has one such object for each GPU, which does not know its own number.
+        """
         cuda = self.module.cuda
         for ordinal in range(len(driver.visible())):
             if cuda._get_device_properties(ordinal) is properties:
@@ -155,7 +164,10 @@ class Torch(Adapter):
         original(ordinal)
 
     def _check_caching(self) -> None:
-        """Up to release 2.6, any value at all turns it off."""
+        """Warn if the caching allocator is turned off.
+
+        Up to release 2.6, any value of the variable turns it off, even "0".
+        """
         value = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")
         release = tuple(map(int, re.findall(r"\d+", str(self.module.__version__))[:2]))
         if value is not None and (value not in ("", "0") or release < (2, 7)):
@@ -166,71 +178,81 @@ class Torch(Adapter):
 
     def _on_start(self) -> None:
         self._queued = False
-        cap = self.cap() if self.attached else None
+        if not self.attached:
+            return
+        cap = self.cap()
         if cap:
             self._check_caching()  # The script may have set it since the import.
-            self._limit(cap)
+            self._set_limits(cap)
 
-    def _limit(self, cap: Cap) -> None:
-        cuda = self.module.cuda
+    def _set_limits(self, cap: Cap) -> None:
+        if self._original_setter is None:
+            return
         # Older releases make a context wherever a fraction is set. Each rank of a job would then
         # have one on every GPU, and with the GPUs to itself the job has no neighbour to protect.
-        spared = cap.sole and len(cap.each()) > 1
-        for ordinal, limit in cap.each() if self._set_fraction else ():
-            if spared and ordinal not in self._in_force and ordinal != cap.own:
+        skip_other_gpus = cap.sole and len(cap.each()) > 1
+        for ordinal, limit in cap.each():
+            if skip_other_gpus and ordinal not in self._in_force and ordinal != cap.own:
                 continue
             try:
-                self._notice_users_fraction(ordinal)
-                self._set(ordinal, min(self._theirs.get(ordinal, 1.0), limit / cap.totals[ordinal]))
+                self._read_users_fraction(ordinal)
+                users_fraction = self._users_fractions.get(ordinal, 1.0)
+                self._set_fraction(ordinal, min(users_fraction, limit / cap.totals[ordinal]))
             except RuntimeError as error:
                 self.uncapped(f"its allocator refused the limit ({error}).")
                 continue
             if self.held(ordinal) > limit:
-                cuda.empty_cache()
+                self.module.cuda.empty_cache()
                 if self.held(ordinal) > limit:
                     self.warn(
                         f"PyTorch already holds more than its cap of {limit / 2**30:.1f} GiB."
                     )
             elif cap.preallocate and cap.own in (None, ordinal):
-                allowed = int(self._in_force[ordinal] * cap.totals[ordinal])
-                size = warm_block(allowed, self.held(ordinal))
-                self.update_marks()
-                marks = dict(self.marks)
-                self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")
-                cuda.reset_peak_memory_stats(ordinal)  # That block is ours, and no need of the job.
-                self.marks = marks
+                self._preallocate(ordinal, int(self._in_force[ordinal] * cap.totals[ordinal]))
 
-    def _notice_users_fraction(self, ordinal: int) -> None:
-        """One from the allocator's settings, or from before we were here."""
-        get = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
-        if get and ordinal not in self._in_force:
-            self._theirs.setdefault(ordinal, get(ordinal))
+    def _preallocate(self, ordinal: int, limit: int) -> None:
+        """Fill the cache with one block, which does not count towards the job's peak."""
+        size = warm_block(limit, self.held(ordinal))
+        self.update_marks()
+        marks = dict(self.marks)
+        self.module.empty(size, dtype=self.module.uint8, device=f"cuda:{ordinal}")
+        self.module.cuda.reset_peak_memory_stats(ordinal)
+        self.marks = marks
 
-    def _set(self, ordinal: int, fraction: float) -> None:
+    def _read_users_fraction(self, ordinal: int) -> None:
+        """Record a fraction that comes from the allocator's settings, or from before the claim."""
+        get_fraction = getattr(self.module.cuda, "get_per_process_memory_fraction", None)
+        if get_fraction and ordinal not in self._in_force:
+            self._users_fractions.setdefault(ordinal, get_fraction(ordinal))
+
+    def _set_fraction(self, ordinal: int, fraction: float) -> None:
         cuda = self.module.cuda
         before = cuda.current_device()
-        self._set_fraction(fraction, ordinal)
+        self._original_setter(fraction, ordinal)
         if cuda.current_device() != before:  # Older releases leave the device selected.
             cuda.set_device(before)
         self._in_force[ordinal] = fraction
 
-    def _users_fraction(
+    def _set_users_fraction(
         self, original: Callable[..., None], fraction: float, device: Any = None
     ) -> None:
-        """A script's own fraction may lower the cap, but not lift it."""
+        """Stand in for PyTorch's setter. A script may lower the cap with it, but not lift it."""
         cap = self.cap()
         if cap and cap.reported and fraction > 1:  # Worked out from the total that we report.
             fraction = 1.0
         original(fraction, device)
         ordinal = self.module.cuda._utils._get_device_index(device, optional=True)
-        self._hold_down(ordinal, fraction)
+        self._clamp_users_fraction(ordinal, fraction)
 
-    def _hold_down(self, ordinal: int, fraction: float) -> None:
-        self._theirs[ordinal] = self._in_force[ordinal] = fraction
+    def _clamp_users_fraction(self, ordinal: int, fraction: float) -> None:
+        """Record the fraction that a script has set, and lower it to the cap if it is above."""
+        self._users_fractions[ordinal] = self._in_force[ordinal] = fraction
         cap = self.cap()
-        limit = dict(cap.each()).get(ordinal) if cap else None
-        if cap and limit is not None and fraction > limit / cap.totals[ordinal]:
-            self._set(ordinal, limit / cap.totals[ordinal])
+        if cap is None:
+            return
+        limit = dict(cap.each()).get(ordinal)
+        if limit is not None and fraction > limit / cap.totals[ordinal]:
+            self._set_fraction(ordinal, limit / cap.totals[ordinal])
             self.warn(
                 f"set_per_process_memory_fraction({fraction}) is more than the budget; "
                 f"PyTorch stays capped at {limit / 2**30:.1f} GiB."
