@@ -1,10 +1,32 @@
-"""What gpusession itself costs, on 8 stand-in GPUs and on the real driver if there is one."""
+"""What gpusession itself costs, on 8 stand-in GPUs and on the real driver if there is one.
 
+Today's code and the releases are measured in turns, and are printed side by side.
+"""
+
+import statistics
+import time
+from functools import partial
+
+from testbed.lab import eventually
 from testbed.standin import Gpu
-from testbed.timing import BASELINE, CLAIM, cold, lab_with, report
+from testbed.timing import (
+    BASELINE,
+    CLAIM,
+    TODAY,
+    cold_time,
+    compare,
+    installed_versions,
+    lab_with,
+    labs_with,
+    medians,
+    print_heading,
+    report,
+    take_turns,
+)
 
+GPUS = [Gpu(80 * 2**30)] * 8
 WARM = """
-import pynvml, statistics
+import pynvml
 in_nvml = 0.0
 def timed(query):
     def call(*arguments):
@@ -19,16 +41,18 @@ for name in dir(pynvml):
     if name.startswith(("nvmlDeviceGet", "nvmlSystemGet")):
         setattr(pynvml, name, timed(getattr(pynvml, name)))
 
-def warm():
+def warm(claims):
     times = []
-    for _ in range(300):
+    for _ in range(claims):
         before, start = in_nvml, time.perf_counter()
         acquire("1GiB").release()
-        times.append(time.perf_counter() - start - (in_nvml - before))
-    return statistics.median(times) * 1000
+        times.append((time.perf_counter() - start - (in_nvml - before)) * 1000)
+    return times
 """
+#: The parent has a session first, so that its children need not import anything.
 HOLD = """
-status(); gpusession.Session
+with acquire("1GiB"):
+    time.sleep(1.1)
 for _ in range({}):
     if os.fork() == 0:
         acquire("1GiB")
@@ -37,22 +61,72 @@ for _ in range({}):
 MEMORY = """
 def resident():
     fields = dict(line.split(":") for line in open("/proc/self/status"))
-    return int(fields["VmRSS"].split()[0]) / 1024, int(fields["RssAnon"].split()[0]) / 1024
+    return int(fields["VmRSS"].split()[0]) / 1024
 before = resident()
 {}
-print(*(after - start for after, start in zip(resident(), before)))
+print(resident() - before)
+"""
+MODULES = f"""
+import sys
+{CLAIM}
+print(sum(name.startswith("gpusession") for name in sys.modules))
 """
 
 
-def start_up(lab, driver):
-    times = cold(lab, {"import": "import gpusession", "baseline": BASELINE, "claim": CLAIM})
-    report(f"{driver}: import gpusession", f"{times['import']:.1f} ms")
-    ratio = times["claim"] / times["baseline"]
-    compared = f"{times['claim']:.0f} ms against {times['baseline']:.0f} ms: {ratio:.2f}x"
-    report(f"{driver}: cold import and claim, against pynvml and filelock", compared)
-    for name, code in (("gpusession", CLAIM), ("pynvml and filelock", BASELINE)):
-        resident, private = map(float, lab.run("-c", MEMORY.format(code)).stdout.split())
-        report(f"{driver}: memory added by {name}", f"{resident:.1f} MiB ({private:.1f} private)")
+def printed_by(lab, code):
+    return float(lab.run("-c", code, cwd=lab.folder).stdout)
+
+
+def start_up(labs, rounds=41):
+    imports = {name: partial(cold_time, lab, "import gpusession") for name, lab in labs.items()}
+    compare("import gpusession, ms", medians(take_turns(imports, 11)))
+
+    claims = {name: partial(cold_time, lab, CLAIM) for name, lab in labs.items()}
+    claims["baseline"] = partial(cold_time, labs[TODAY], BASELINE)
+    times = take_turns(claims, rounds)
+    baseline = times.pop("baseline")
+    compare("cold import and claim, ms", medians(times), digits=1)
+    # Each time is divided by the baseline's of the same round, as the machine's speed drifts.
+    ratios = {
+        name: [ours / theirs for ours, theirs in zip(found, baseline, strict=True)]
+        for name, found in times.items()
+    }
+    against = f"the baseline's {statistics.median(baseline):.1f} ms"
+    compare(f"the same, as a multiple of {against}", medians(ratios))
+    modules = {name: printed_by(lab, MODULES) for name, lab in labs.items()}
+    compare("modules of gpusession that it loads", modules, digits=0)
+
+    memory = {name: printed_by(lab, MEMORY.format(CLAIM)) for name, lab in labs.items()}
+    baseline_memory = printed_by(labs[TODAY], MEMORY.format(BASELINE))
+    compare(f"host memory added, MiB (the baseline adds {baseline_memory:.1f})", memory, digits=1)
+
+
+def watcher(labs):
+    """The CPU time of the thread that watches a lease, in all versions at once."""
+    jobs = {name: lab.holder("0.1", uses=2**20) for name, lab in labs.items()}
+    for job in jobs.values():
+        job.start("time.sleep(2); t = time.process_time(); time.sleep(10); time.process_time() - t")
+    compare("the watcher, % of a core", {name: job.result() * 10 for name, job in jobs.items()})
+    for job in jobs.values():
+        job.kill()
+
+
+def warm_claims(labs, rounds=15):
+    """Each version claims beside holders of its own version, which all run throughout."""
+    jobs, held = {name: lab.process() for name, lab in labs.items()}, 0
+    for job in jobs.values():
+        job(WARM)
+    for leases in (0, 20, 200):
+        parents = [lab.process().start(HOLD.format(leases - held)) for lab in labs.values()]
+        for parent in parents:
+            parent.result()
+        for lab in labs.values():
+            eventually(lambda lab=lab, leases=leases: len(lab.leases()) == leases, within=120)
+        held = leases
+        time.sleep(1 + leases / 50)  # Each new holder enters its session in the history.
+        batches = take_turns({name: partial(job, "warm(20)") for name, job in jobs.items()}, rounds)
+        times = {name: [t for batch in found for t in batch] for name, found in batches.items()}
+        compare(f"warm claim and release beside {leases} leases, ms", medians(times))
 
 
 def build_check(lab):
@@ -63,34 +137,17 @@ def build_check(lab):
         times = {}
         for name in filter(importlib.util.find_spec, builds.TITLES):
             site = os.path.dirname(os.path.dirname(importlib.util.find_spec(name).origin))
-            builds.read(name, site), sys.modules["re"].purge()  # From the disk's cache.
+            builds.read(name, site)  # This fills the disk's cache.
+            sys.modules["re"].purge()
             start = time.perf_counter()
             build = builds.read(name, site)
-            [builds.judge(build, "card", (8, 6), (13, 0)) for _ in range(8)]
+            for _ in range(8):
+                builds.judge(build, "card", (8, 6), (13, 0))
             times[name] = (time.perf_counter() - start) * 1000
         times
     """)
     for name, milliseconds in times.items():
         report(f"the check of {name}'s build against 8 cards", f"{milliseconds:.1f} ms")
-
-
-def watcher(lab, driver):
-    job = lab.holder("0.1", uses=2**20)
-    spent = job("time.sleep(1); t = time.process_time(); time.sleep(10); time.process_time() - t")
-    report(f"{driver}: the watcher", f"{spent * 10:.2f}% of a core")
-    job.kill()
-
-
-def warm_claims(lab):
-    job, times, held = lab.process(), {}, 0
-    job(WARM)
-    for leases in (0, 20, 200):
-        lab.process()(HOLD.format(leases - held))
-        while (held := len(lab.leases())) < leases:
-            pass
-        times[leases] = job("warm()")
-        report(f"stand-in: warm claim and release, {leases} leases", f"{times[leases]:.2f} ms")
-    report("stand-in: at 200 leases against 20", f"{times[200] / times[20]:.1f}x")
 
 
 def large_argument(lab):
@@ -104,27 +161,37 @@ def large_argument(lab):
         psutil.Process().memory_info().rss - before, time.perf_counter() - start
     """)
     cost = f"{added / 2**20:.0f} MiB in all, {seconds:.1f} ms each"
-    report("stand-in: 1,000 submits of one 100 MiB array", cost)
+    report("1,000 submits of one 100 MiB array", cost)
     job.kill()
     holder.kill()
 
 
-def real_driver(lab):
-    before = lab.status()["gpus"][0]["used"]
-    holder = lab.holder("0.1")
-    report("real: GPU memory taken by a claim", f"{lab.status()['gpus'][0]['used'] - before} B")
-    holder.kill()
-    start_up(lab, "real")
-    watcher(lab, "real")
+def on_the_stand_in(sites):
+    print_heading("On the stand-in driver", sites)
+    with labs_with(GPUS, sites) as labs:
+        start_up(labs)
+        watcher(labs)
+        warm_claims(labs)
+    print("\nToday's code alone")
+    with lab_with(GPUS, sites[TODAY]) as lab:
+        build_check(lab)
+        large_argument(lab)
+
+
+def on_the_real_driver(sites):
+    with labs_with(None, sites) as labs:
+        lab = labs[TODAY]
+        if lab.command("status").returncode != 0:
+            return
+        print_heading("On the real driver", sites)
+        start_up(labs)
+        watcher(labs)
+        before = lab.status()["gpus"][0]["used"]
+        lab.holder("0.1")
+        report("GPU memory taken by a claim", f"{lab.status()['gpus'][0]['used'] - before} B")
 
 
 if __name__ == "__main__":
-    with lab_with([Gpu(80 * 2**30)] * 8) as lab:
-        start_up(lab, "stand-in")
-        watcher(lab, "stand-in")
-        build_check(lab)
-        large_argument(lab)
-        warm_claims(lab)
-    with lab_with(None) as lab:
-        if lab.command("status").returncode == 0:
-            real_driver(lab)
+    with installed_versions() as sites:
+        on_the_stand_in(sites)
+        on_the_real_driver(sites)

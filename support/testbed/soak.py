@@ -81,8 +81,15 @@ def launch(options):
         take_out_the_lock()
     chance, outcomes = random.Random(0), mmap.mmap(-1, 2**20)
     alive, started, kills = set(), 0, 0
-    deadline = time.monotonic() + options.seconds
-    while outcomes[:started].count(GRANTED) < options.grants and time.monotonic() < deadline:
+
+    def count(outcome):
+        return outcomes[:started].count(outcome)
+
+    warm_at = time.monotonic() + options.warm_up
+    deadline, early_grants = warm_at + options.seconds, 0
+    while count(GRANTED) < options.grants and time.monotonic() < deadline:
+        if time.monotonic() < warm_at:
+            early_grants = count(GRANTED)
         while len(alive) < options.processes:
             alive.add(start(started, outcomes))
             started += 1
@@ -92,29 +99,32 @@ def launch(options):
         alive.discard(os.wait()[0])
         while alive and (pid := os.waitpid(-1, os.WNOHANG)[0]):
             alive.discard(pid)
+    rate = 60 * (count(GRANTED) - early_grants) / (time.monotonic() - warm_at)
     for pid in alive:
         os.kill(pid, signal.SIGKILL)
     for pid in alive:
         os.waitpid(pid, 0)
-    counts = {
-        "grants": outcomes[:started].count(GRANTED),
-        "errors": outcomes[:started].count(FAILED),
-    }
-    print(json.dumps(counts | {"started": started, "kills": kills}))
+    counts = {"grants": count(GRANTED), "errors": count(FAILED), "started": started, "kills": kills}
+    print(json.dumps(counts | {"grants_a_minute": round(rate)}))
 
 
 def disturb_low_jobs(lab, ids, crowd):
     """The crowd never leaves a pause, so they would stay parked unless they were resumed."""
-    import psutil
-
     chance = random.Random(0)
     while crowd.poll() is None:
         lab.command("resume", chance.choice(ids))
         time.sleep(chance.uniform(0, 4))
-        for process in lab.detached() if chance.random() < 0.3 else ():
-            with contextlib.suppress(psutil.Error):
-                if "tracer_main" in " ".join(process.cmdline()):
-                    process.kill()
+        if chance.random() < 0.3:
+            kill_tracers(lab)
+
+
+def kill_tracers(lab):
+    import psutil
+
+    for process in lab.detached():
+        with contextlib.suppress(psutil.Error):
+            if "tracer_main" in " ".join(process.cmdline()):
+                process.kill()
 
 
 def soak(*arguments):
@@ -155,6 +165,7 @@ if __name__ == "__main__":
     parser.add_argument("--processes", type=int, default=300)
     parser.add_argument("--grants", type=int, default=5000)
     parser.add_argument("--seconds", type=int, default=3600, help="give up after this long")
+    parser.add_argument("--warm-up", type=int, default=0, help="seconds left out of the rate")
     parser.add_argument("--without-lock", action="store_true", help="show that the test can fail")
     parser.add_argument("--launch", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
