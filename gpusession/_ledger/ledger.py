@@ -26,6 +26,9 @@ _LOCK = "lock"
 _STAMP = 128
 #: A decision takes milliseconds. Whoever keeps the lock for this many seconds is stuck.
 _STUCK = 1.0
+#: Seconds between two tries for the lock: at first, at most for each process that has been seen to
+#: hold it meanwhile, and at most in all.
+_FIRST_PAUSE, _PAUSE_PER_HOLDER, _LONGEST_PAUSE = 0.0001, 0.05, 1.0
 
 _ADVICE = {
     errno.ENOSPC: "Free some space on its disk",
@@ -181,11 +184,16 @@ class Ledger:
         deadline: float | None,
         waiting: Callable[[str | None], None],
     ) -> None:
-        """Polls, because a blocking lock could not honour a time-out."""
+        """Take the lock. It polls, because a blocking lock could not honour a time-out.
+
+        The more processes get the lock first, the more seldom it tries. Hundreds that all tried
+        often would leave the holder no CPU time to finish in.
+        """
         found = os.fstat(lock.fd)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(errno.EINVAL, "it is not a plain file", _LOCK)
-        stamp, since, pause = b"", time.monotonic(), 0.0001
+        stamp, since = None, time.monotonic()
+        pause, longest_pause = _FIRST_PAUSE, 0.0
         stop.begin()
         while not lock.try_lock():
             stop.end()
@@ -193,7 +201,8 @@ class Ledger:
             now, seen = time.monotonic(), locks.read_start(lock.fd, _STAMP)
             if seen != stamp:
                 stamp, since = seen, now
-            stuck = _holder(stamp) if now - since > _STUCK else None
+                longest_pause = min(longest_pause + _PAUSE_PER_HOLDER, _LONGEST_PAUSE)
+            stuck = _holder(seen) if now - since > _STUCK else None
             if stuck and deadline is not None and now >= deadline:
                 raise AcquireTimeoutError(
                     f"The ledger {self.location.path} is locked by {stuck}.",
@@ -201,7 +210,7 @@ class Ledger:
                 )
             waiting(stuck)
             time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
+            pause = min(pause * 1.5, longest_pause)
             stop.begin()
         self._check_still_there(lock)
         if found.st_nlink == 1:  # A planted hard link must not make us write to another file.
