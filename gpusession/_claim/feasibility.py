@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .. import _schedulers
 from .._core import accounting, placement, reasons
@@ -78,9 +77,10 @@ class Feasibility:
             return False
         fitting = 0
         for room in verdict.rooms.values():
-            own = tuple(t for t in room.tenants if t.lease.id == want.owner)
-            alone = replace(room, tenants=own, outsiders=room.display, busy=False, unsettled=0)
-            fitting += not placement.fit(alone, want).cause
+            alone = room.with_tenants(t for t in room.tenants if t.lease.id == want.owner)
+            alone = alone._replace(outsiders=room.display, busy=False, unsettled=0)
+            if not placement.fit(alone, want).cause:
+                fitting += 1
         return fitting < want.count
 
     def _parent_is_in_the_way(self, verdict: Verdict) -> bool:

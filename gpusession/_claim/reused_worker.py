@@ -1,7 +1,6 @@
 """A worker that a scheduler keeps between tasks, as Spark does, must not block a GPU for good."""
 
 import os
-from dataclasses import replace
 
 from .. import _schedulers
 from .._caps import console
@@ -23,7 +22,7 @@ def exit_if_in_the_way(leftovers: HeldLease, idle_seconds: float, delegate: int 
     waiting = [w for w in snapshot.waiters if snapshot.now - w.arrival / 1e9 > _PATIENCE]
     for uuid in uuids & rooms.keys():
         room = rooms[uuid]
-        cleared = replace(room, tenants=tuple(t for t in room.tenants if not t.lease.released))
+        cleared = room.with_tenants(t for t in room.tenants if not t.lease.released)
         for want in (w.want for w in waiting if uuid in w.want.gpus and not w.stopped):
             blocked = placement.fit(room, want).cause and not placement.fit(cleared, want).cause
             if blocked and _schedulers.task() == task:

@@ -1,14 +1,10 @@
 """Who has how much of each card."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .model import Lease, Part, Reading, Snapshot
-from .sizes import GiB, MiB
+from .sizes import WHOLE, GiB, MiB
 
 #: Memory that nobody owns up to, below which a card still counts as unused. The driver keeps a
 #: few MiB for each process outside that process's own figure.
@@ -40,15 +36,13 @@ class Tenant(NamedTuple):
     promised: bool = False
 
 
-@dataclass(eq=False, repr=False)  # Each method that it generates adds to the start-up time.
-class Room:
+class Room(NamedTuple):
     """Memory to hand out on one card: the card's own, or a lease's for its sub-leases."""
 
     reading: Reading
     size: int
     #: What a share is a share of.
     offer: int
-    tenants: tuple[Tenant, ...]
     #: Held by no tenant. It includes `display`. Within a lease it is the holder's own use.
     outsiders: int
     display: int = 0
@@ -62,29 +56,33 @@ class Room:
     proven_busy: bool = False
     #: When `outsiders` was last seen for certain.
     measured: float = 0.0
-
-    @cached_property
-    def taken(self) -> int:
-        return sum(tenant.amount for tenant in self.tenants)
-
-    @cached_property
-    def taken_whole(self) -> bool:
-        return any(t.lease.size.whole and not t.lease.released for t in self.tenants)
+    #: Only `with_tenants` sets these three: the tenants, the sum of their amounts, and whether one
+    #: of them has claimed the card whole.
+    tenants: tuple[Tenant, ...] = ()
+    taken: int = 0
+    taken_whole: bool = False
 
     @property
     def free(self) -> int:
         return self.size - self.outsiders - self.taken
 
-    def keeping(self, ids: Collection[str]) -> Room:
-        """The room once every busy lease but these has ended."""
-        kept = tuple(t for t in self.tenants if t.lease.id in ids or t.lasting)
-        return replace(
-            self, tenants=kept, outsiders=self.proven, busy=self.proven_busy, unsettled=0
-        )
+    def with_tenants(self, tenants: Iterable[Tenant]) -> "Room":
+        """Return the same room with these tenants in place of its own."""
+        tenants, taken, taken_whole = tuple(tenants), 0, False
+        for tenant in tenants:
+            taken += tenant.amount
+            if tenant.lease.size == WHOLE and not tenant.lease.released:
+                taken_whole = True
+        return self._replace(tenants=tenants, taken=taken, taken_whole=taken_whole)
+
+    def keeping(self, ids: Collection[str]) -> "Room":
+        """Return the room as it will be once every busy lease but these has ended."""
+        settled = self._replace(outsiders=self.proven, busy=self.proven_busy, unsettled=0)
+        return settled.with_tenants(t for t in self.tenants if t.lease.id in ids or t.lasting)
 
 
 def unattributed(snapshot: Snapshot) -> Snapshot:
-    """The snapshot as it looks from inside a container."""
+    """Return the snapshot as it looks from inside a container."""
     readings = (
         r._replace(
             processes=(),
@@ -97,11 +95,11 @@ def unattributed(snapshot: Snapshot) -> Snapshot:
 
 
 def rooms(snapshot: Snapshot, within: str | None = None) -> dict[str, Room]:
-    """The rooms of the machine, or those of the lease *within*, by UUID."""
-    found = {}
+    """Work out the rooms of the machine, or those of the lease *within*, by UUID."""
+    found, leases = {}, _by_card(snapshot)
     for reading in snapshot.readings:
         uuid = reading.card.uuid
-        books = _Books(reading, snapshot)
+        books = _Books(reading, leases[uuid], snapshot.now)
         room = books.card_room([lease for lease in snapshot.gone if uuid in lease.parts])
         if within is None:
             found[uuid] = room
@@ -111,23 +109,33 @@ def rooms(snapshot: Snapshot, within: str | None = None) -> dict[str, Room]:
 
 
 def use_of(snapshot: Snapshot, lease: Lease) -> dict[str, int | None]:
-    """What a lease and its sub-leases use on each of its cards."""
+    """Add up what a lease and its sub-leases use on each of its cards."""
+    leases = _by_card(snapshot)
     found: dict[str, int | None] = dict.fromkeys(lease.parts)
     for reading in snapshot.readings:
         uuid = reading.card.uuid
         if uuid in found:
-            found[uuid] = _Books(reading, snapshot).tenant(lease).used
+            found[uuid] = _Books(reading, leases[uuid], snapshot.now).tenant(lease).used
+    return found
+
+
+def _by_card(snapshot: Snapshot) -> dict[str, list[Lease]]:
+    """List the leases on each card that was read, by UUID."""
+    found: dict[str, list[Lease]] = {reading.card.uuid: [] for reading in snapshot.readings}
+    for lease in snapshot.leases:
+        for uuid in lease.parts:
+            if uuid in found:
+                found[uuid].append(lease)
     return found
 
 
 class _Books:
     """The leases of one card, as a tree, with what each of them uses."""
 
-    def __init__(self, reading: Reading, snapshot: Snapshot) -> None:
+    def __init__(self, reading: Reading, leases: Sequence[Lease], now: float) -> None:
         self.reading = reading
-        self.now = snapshot.now
+        self.now = now
         self.uuid = reading.card.uuid
-        leases = [lease for lease in snapshot.leases if self.uuid in lease.parts]
         self.leases = {lease.id: lease for lease in leases}
         self.children: dict[str | None, list[Lease]] = {}
         for lease in leases:
@@ -137,8 +145,8 @@ class _Books:
             self.use[process.lease] = self.use.get(process.lease, 0) + (process.memory or 0)
 
     def _parent(self, lease: Lease) -> str | None:
-        """A sub-lease that has outlived its parent is an ordinary lease."""
-        parent = self.leases.get(lease.parent or "")
+        """Return its parent's id. A sub-lease that has outlived its parent is an ordinary lease."""
+        parent = self.leases.get(lease.parent) if lease.parent else None
         # Only an older lease can be a parent, so a damaged ledger cannot make a cycle.
         return parent.id if parent and not parent.released and parent.since < lease.since else None
 
@@ -153,7 +161,8 @@ class _Books:
         part = lease.parts[self.uuid]
         used = self._own_use(lease)
         amount = min(part.held, self.reading.used) if used is None else used
-        for child in map(self.tenant, self.children.get(lease.id, ())):
+        for sub_lease in self.children.get(lease.id, ()):
+            child = self.tenant(sub_lease)
             amount += child.amount
             used = None if used is None or child.used is None else used + child.used
         lasting = lease.released and abs(self.now - lease.since) > LEAVING
@@ -162,8 +171,8 @@ class _Books:
 
     def card_room(self, gone: Sequence[Lease]) -> Room:
         reading = self.reading
-        tenants = tuple(map(self.tenant, self.children.get(None, ())))
-        tenants = tuple(t for t in tenants if t.amount or not t.lease.parked)
+        everyone = map(self.tenant, self.children.get(None, ()))
+        tenants = [t for t in everyone if t.amount or not t.lease.parked]
         unseen = [t for t in tenants if t.used is None]
         exact = reading.itemised and not unseen
         # `rest` mixes outsiders with the leases that we cannot see into. Counting all of it on top
@@ -185,11 +194,10 @@ class _Books:
             trusted = abs(self.now - note.measured) < TRUSTED
             proven = max(display, excess - self._dying(gone), remembered if trusted else 0)
             living = [] if gone else living
-        return Room(
+        room = Room(
             reading,
             size=reading.capacity,
             offer=reading.capacity - display,
-            tenants=tenants,
             outsiders=outsiders,
             display=display,
             busy=len(strangers) > leased or outsiders - display > STRAY,
@@ -198,20 +206,32 @@ class _Books:
             proven_busy=len(living) > leased or proven - display > STRAY,
             measured=self.now if excess >= remembered else note.measured,
         )
+        return room.with_tenants(tenants)
 
     def lease_room(self, lease: Lease, offer: int) -> Room:
         part = lease.parts[self.uuid]
         used = self._own_use(lease)
         own = part.held if used is None else used
-        tenants = tuple(map(self.tenant, self.children.get(lease.id, ())))
-        room = Room(self.reading, part.budget, offer, tenants, own, busy=own > 0, within=lease)
-        return replace(room, proven=own, proven_busy=room.busy)
+        room = Room(
+            self.reading,
+            size=part.budget,
+            offer=offer,
+            outsiders=own,
+            busy=own > 0,
+            within=lease,
+            proven=own,
+            proven_busy=own > 0,
+        )
+        return room.with_tenants(map(self.tenant, self.children.get(lease.id, ())))
 
     def _unsettled(
         self, gone: Sequence[Lease], rest: int, outsiders: int, expected: int, exact: bool
     ) -> int:
-        """A dead holder's memory may be hiding behind unspent budgets. Or it may look like a new
-        outsider, and a grant made now would remember it as one."""
+        """Return how much of the free memory is in doubt, since a holder has only just died.
+
+        Its memory may be hiding behind unspent budgets. Or it may look like a new outsider, and a
+        grant made now would remember it as one.
+        """
         fresh = [lease for lease in gone if abs(self.now - (lease.ended or 0)) < SETTLE]
         if not fresh or (exact and all(lease.holder and lease.holder.on_host for lease in fresh)):
             return 0
@@ -223,7 +243,7 @@ class _Books:
         return sum(max(g.parts[self.uuid].budget, g.parts[self.uuid].held) for g in gone)
 
     def _latest_note(self, leases: Sequence[Lease]) -> Part:
-        """The latest grant's note of the outsiders, which took the earlier ones into account."""
+        """Find the latest grant's note of the outsiders. It took the earlier ones into account."""
         noted = [lease for lease in leases if lease.parts[self.uuid].outsiders is not None]
         return max(noted, key=lambda lease: lease.granted).parts[self.uuid] if noted else Part(0)
 

@@ -1,7 +1,6 @@
 """Whether a request fits a room, and which of the rooms that fit are best."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -70,7 +69,9 @@ def tightest(room: Room, want: Want) -> Limit:
 
 
 def fit(room: Room, want: Want) -> Fit:
-    size, limits = want.size, limits_on(room, want) if want.limits else ()
+    """Return the budget that *want* would get in this room, or the cause for which it gets none."""
+    size = want.size
+    limits = limits_on(room, want) if want.limits else ()
     asked = nominal(room, size)
     # A parked job that had outgrown its limit must still be able to come back.
     allowed = min(asked, nominal(room, limits[0].size)) if limits else asked
@@ -80,7 +81,7 @@ def fit(room: Room, want: Want) -> Fit:
         return Fit(cause=cause, short=room.size)
     others, taken, taken_whole = room.tenants, room.taken, room.taken_whole
     if want.replaces:
-        rest = replace(room, tenants=tuple(t for t in others if t.lease.id != want.replaces))
+        rest = room.with_tenants(t for t in others if t.lease.id != want.replaces)
         others, taken, taken_whole = rest.tenants, rest.taken, rest.taken_whole
     free = room.size - room.outsiders - taken
     certain = free - room.unsettled

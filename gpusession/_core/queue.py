@@ -7,7 +7,6 @@ the same way behind all the others.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -64,7 +63,7 @@ def kept_out_by(
     """The waiters that an idle lease keeps off a GPU, now or even once the busy ones have ended."""
 
     def opens(room: Room, want: Want) -> bool:
-        busy = replace(room, tenants=tuple(t for t in room.tenants if t.lease.idle_since is None))
+        busy = room.with_tenants(t for t in room.tenants if t.lease.idle_since is None)
         cases = (room, busy), (room.keeping(()), busy.keeping(()))
         return any(fit(full, want).cause and not fit(freed, want).cause for full, freed in cases)
 
@@ -233,6 +232,6 @@ class _Round:
             before = [t.amount for t in room.tenants if t.lease.id == want.replaces]
             others = [t for t in room.tenants if t.lease.id != want.replaces]
             tenant = Tenant(lease, max([budget, *before]), promised=True)
-            view[uuid] = replace(room, tenants=(*others, tenant))
+            view[uuid] = room.with_tenants([*others, tenant])
         back = {w.id for w in sent_back(self.line, waiter)}
         self.line.sort(key=lambda w: (w.want.low, w.id in back))

@@ -7,8 +7,11 @@ LONGEST_LABEL = 200
 
 
 def inert(text: str, longest: int | None = LONGEST_LABEL) -> str:
-    """The text with no escape codes, line breaks or direction marks."""
-    return "".join(c if c.isprintable() else "?" for c in text[:longest])
+    """Shorten the text, and replace its escape codes, line breaks and direction marks."""
+    text = text[:longest]
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 class Table(NamedTuple):

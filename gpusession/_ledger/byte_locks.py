@@ -27,6 +27,7 @@ _SPAN = 2**32
 
 
 def take(location: Location, id: str, uuids: Iterable[str]) -> Descriptor | None:
+    """Lock a lease's byte for each of its GPUs. They stay locked while the result is open."""
     if sys.platform != "linux":
         return None
     parent = None
@@ -47,7 +48,7 @@ def release(parent: Descriptor) -> None:
 
 
 def unexplained(location: Location, ids: Mapping[str, Iterable[str]]) -> list[str]:
-    """The UUIDs, of those that *ids* has as keys, with a lease that is not among their ids."""
+    """Find the GPUs that have a lease other than those in *ids*, which lists them by UUID."""
     if sys.platform != "linux":
         return []
     try:
@@ -62,6 +63,7 @@ def _parent_of(location: Location) -> Descriptor:
 
 
 def _has_stranger(fd: int, base: int, ids: Iterable[str]) -> bool:
+    """Whether a byte is locked in any gap between the bytes of these leases."""
     if sys.platform != "linux":
         return False
     start = 0

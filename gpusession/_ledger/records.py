@@ -3,10 +3,10 @@
 Anyone on the machine can write these, so nothing read here is trusted to have its type or range.
 """
 
+import functools
 import json
 import re
 import zlib
-from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.model import Holder, Lease, Limit, Offer, Parked, Part, Waiter, Want
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class Name(NamedTuple):
+    """The parts of an entry's file name."""
+
     kind: str
     id: str
     keys: str
@@ -39,9 +41,18 @@ def key(uuid: str) -> str:
 
 
 def name_of(entry: Lease | Waiter) -> Name:
-    uuids: Collection[str] = entry.parts if isinstance(entry, Lease) else entry.want.gpus
-    keys = "-".join(map(key, uuids)) if len(uuids) <= _MOST_KEYS else "all"
-    return Name("lease" if isinstance(entry, Lease) else "wait", entry.id, keys)
+    if isinstance(entry, Lease):
+        return Name("lease", entry.id, _keys(tuple(entry.parts)))
+    return Name("wait", entry.id, _keys(entry.want.gpus))
+
+
+@functools.lru_cache(maxsize=256)  # Most waiters would take the same GPUs.
+def _keys(uuids: tuple[str, ...]) -> str:
+    return "-".join(map(key, uuids)) if len(uuids) <= _MOST_KEYS else "all"
+
+
+def is_id(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{16}", text) is not None
 
 
 def parse_name(text: str) -> Name | None:
@@ -83,7 +94,7 @@ def encode(entry: Lease | Waiter) -> bytes:
 
 
 def decode(name: Name, data: bytes) -> Lease | Waiter | None:
-    """None for anything damaged, oversized or of a later version."""
+    """Read a record. Returns None for one that is damaged, oversized or of a later version."""
     if len(data) > LARGEST_RECORD:
         return None
     try:
@@ -97,7 +108,10 @@ def decode(name: Name, data: bytes) -> Lease | Waiter | None:
 
 
 def offer_file(lease_id: str) -> str:
-    """It is apart from the record, since a task's launcher writes it and the task the record."""
+    """Name the file that holds a lease's offer to be parked.
+
+    It is apart from the record, since a task's launcher writes it and the task writes the record.
+    """
     return f"{lease_id}.park"
 
 
@@ -143,7 +157,7 @@ def _waiter(id: str, record: Any) -> Waiter:
     want = Want(
         _size(record),
         count=max(1, _count(record["count"])),
-        gpus=tuple(dict.fromkeys(_typed(uuid, str) for uuid in _typed(record["gpus"], list))),
+        gpus=_uuids(record["gpus"]),
         policy=_typed(record["policy"], str),
         parent=_text(record["parent"]),
         replaces=_text(record["replaces"]),
@@ -161,16 +175,25 @@ def _waiter(id: str, record: Any) -> Waiter:
 
 
 def _arrival_key(want: Want) -> str:
-    return "low_arrival" if want.low else "limited_arrival" if want.limits else "arrival"
+    if want.low:
+        return "low_arrival"
+    return "limited_arrival" if want.limits else "arrival"
+
+
+def _uuids(value: object) -> tuple[str, ...]:
+    uuids = tuple(dict.fromkeys(_typed(value, list)))
+    if not set(map(type, uuids)) <= {str}:
+        raise TypeError(value)
+    return uuids
 
 
 def _limits(record: Any) -> tuple[Limit, ...]:
-    return tuple(
-        Limit(
-            _typed(x["gpu"], str), _size(x), inert(_typed(x["of"], str)), _typed(x["pooled"], bool)
-        )
-        for x in record.get("limits", ())
-    )
+    return tuple(map(_limit, record.get("limits", ())))
+
+
+def _limit(record: Any) -> Limit:
+    of = inert(_typed(record["of"], str))
+    return Limit(_typed(record["gpu"], str), _size(record), of, _typed(record["pooled"], bool))
 
 
 def _size_fields(size: Size) -> dict[str, float | None]:
@@ -205,10 +228,9 @@ def _text(value: object) -> str | None:
 
 
 def _count(value: object) -> int:
-    number = _typed(value, int)
-    if not 0 <= number < 2**63:
+    if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError(value)
-    return number
+    return value
 
 
 def _time(value: Any) -> float:

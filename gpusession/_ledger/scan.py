@@ -3,15 +3,14 @@
 import errno
 import functools
 import os
-import re
 import time
 from collections.abc import Collection
 
 from .._core.accounting import CLEAR_UP
-from .._core.model import Lease, Part, Waiter
+from .._core.model import Lease, Offer, Part, Waiter
 from .._os import processes
 from .._os.files import Location, out_of_resources
-from .._os.native import Folder, system
+from .._os.native import Folder, locks, system
 from . import byte_locks, records
 from .records import Name
 
@@ -21,14 +20,17 @@ HEARTBEAT = 1.8
 STALE = 3.0
 
 _MOST_FILES = 5 * MOST_ENTRIES
-_COMPANION = r"([0-9a-f]{16})\.(json|park|tmp|new)"
+#: The suffixes of the files that belong to an entry, and of those that are still being made.
+_COMPANIONS, _DRAFTS = ("json", "park"), ("tmp", "new")
 
 # Most records are the same from one scan to the next. The key is the content, so nothing is stale.
 _decode = functools.lru_cache(maxsize=1024)(records.decode)
-_parse_name = functools.lru_cache(maxsize=1024)(records.parse_name)
+_parse_name = functools.lru_cache(maxsize=2048)(records.parse_name)
 
 
 class Contents:
+    """What one scan of the ledger has found."""
+
     def __init__(self) -> None:
         self.leases: list[Lease] = []
         self.waiters: list[Waiter] = []
@@ -41,28 +43,17 @@ class Contents:
 
 
 def scan(folder: Folder, uuids: Collection[str]) -> Contents:
-    names = folder.names(_MOST_FILES + 1)
-    if len(names) > _MOST_FILES:
+    """Read every entry in the folder. *uuids* are the GPUs that an unreadable lease may hold."""
+    files = folder.names(_MOST_FILES + 1)
+    if len(files) > _MOST_FILES:
         raise OSError(errno.EFBIG, f"it holds more than {_MOST_FILES} files")
-    contents, others, offers = Contents(), [], {}
-    for file in names:
-        name = _parse_name(file)
-        if name:
+    contents, others = Contents(), []
+    for file in files:
+        if name := _parse_name(file):
             _read_entry(folder, file, name, uuids, contents)
         else:
             others.append(file)
-    for file in others:
-        companion = re.fullmatch(_COMPANION, file) if file != "lock" else None
-        if companion and (companion[1] not in contents.files or companion[2] in ("tmp", "new")):
-            contents.litter.append(file)
-        # An offer is touched each second, so that one whose launcher is gone or stopped lapses.
-        elif (
-            companion
-            and companion[2] == "park"
-            and not is_stale((folder.modified(file) or 0) / 1e9)
-        ):
-            offers[companion[1]] = records.decode_offer(folder.read(file, 64))
-    if offers:
+    if offers := _read_companions(folder, others, contents):
         contents.leases = [
             lease if lease.released else lease._replace(offer=offers.get(lease.id))
             for lease in contents.leases
@@ -71,14 +62,18 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
 
 
 def unregistered(location: Location, contents: Contents, uuids: Collection[str]) -> list[Lease]:
-    """Leases whose entries were deleted. Like unreadable ones, they claim their GPUs whole."""
-    known = [*contents.leases, *contents.dead, *contents.gone]
-    ids = {uuid: [lease.id for lease in known if uuid in lease.parts] for uuid in uuids}
+    """Find leases whose entries were deleted. Like unreadable ones, they claim their GPUs whole."""
+    ids: dict[str, list[str]] = {uuid: [] for uuid in uuids}
+    for lease in [*contents.leases, *contents.dead, *contents.gone]:
+        for uuid in lease.parts:
+            if uuid in ids:
+                ids[uuid].append(lease.id)
     lost = byte_locks.unexplained(location, ids)
     return [Lease(f"unregistered-{uuid}", None, {uuid: Part(0)}) for uuid in lost]
 
 
 def is_stale(modified: float) -> bool:
+    """Whether a file that should be touched all the time has been left alone for too long."""
     # A time in the future means that the clock was set back. That must not keep it fresh for ever.
     return abs(time.time() - modified) > STALE
 
@@ -86,10 +81,13 @@ def is_stale(modified: float) -> bool:
 def _read_entry(
     folder: Folder, file: str, name: Name, uuids: Collection[str], contents: Contents
 ) -> None:
+    # The record is read before the lock is tested, since a holder unlocks first and removes its
+    # record second. The other order would find a live lease that has no record.
+    record = folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1)
     try:
-        fifo = folder.open(file)
+        alive, modified = folder.visit(file, _lock_and_time)
     except OSError as error:
-        if out_of_resources(error):
+        if out_of_resources(error) or error.filename is None:  # Or it opened, but the test failed.
             raise
         if not isinstance(error, PermissionError):
             contents.litter.append(file)  # A link, a socket, or already removed.
@@ -97,15 +95,13 @@ def _read_entry(
             contents.leases.append(_unreadable(name, uuids))  # It may be alive.
             contents.files[name.id] = file
         return
-    with fifo:
-        entry = _decode(name, folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1))
-        # Asked after the read: a holder unlocks first and removes its record second.
-        alive = fifo.is_held()
-        modified = os.fstat(fifo.fd).st_mtime
 
+    entry = _decode(name, record)
     if name.kind == "lease" and alive:
-        readable = isinstance(entry, Lease) and _with_idleness(entry, modified)
-        contents.leases.append(readable or _unreadable(name, uuids))
+        if isinstance(entry, Lease):
+            contents.leases.append(_with_idleness(entry, modified))
+        else:
+            contents.leases.append(_unreadable(name, uuids))
     elif name.kind == "lease" and isinstance(entry, Lease):
         contents.dead.append(entry)
     elif (
@@ -125,8 +121,34 @@ def _read_entry(
     contents.files[name.id] = file
 
 
+def _lock_and_time(fd: int) -> tuple[bool, float]:
+    """Return whether someone holds an entry's lock, and when the entry was last touched."""
+    return not locks.try_shared_lock(fd), os.fstat(fd).st_mtime
+
+
+def _read_companions(
+    folder: Folder, files: list[str], contents: Contents
+) -> dict[str, Offer | None]:
+    """Note which of the files beside the entries are litter, and return the offers by lease."""
+    offers = {}
+    for file in files:
+        id, _, suffix = file.partition(".")
+        is_listed = id in contents.files
+        if is_listed and suffix == "park":
+            # An offer is touched each second, so that one whose launcher is gone or stopped lapses.
+            if not is_stale((folder.modified(file) or 0) / 1e9):
+                offers[id] = records.decode_offer(folder.read(file, 64))
+        elif suffix in _DRAFTS or (suffix in _COMPANIONS and not is_listed):  # noqa: SIM102
+            if records.is_id(id):
+                contents.litter.append(file)
+    return offers
+
+
 def _with_idleness(lease: Lease, last_work: float) -> Lease:
-    """A holder touches its entry while it works, so one that is stopped falls idle by itself."""
+    """Mark the lease as idle if it has done no work for long enough.
+
+    A holder touches its entry while it works, so one that is stopped falls idle by itself.
+    """
     if lease.idle_after is None or time.time() - last_work <= lease.idle_after:
         return lease
     # A command goes on when its `gpusession run` is killed or stopped, and then nobody watches it.

@@ -6,12 +6,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, TypeVar
 
 if sys.platform == "win32":
     from .windows import locks
 else:
     from .posix import locks
+
+T = TypeVar("T")
 
 #: For short steps that a fork must not cut in two. It is held across every fork.
 LOCK = threading.RLock()
@@ -21,7 +23,7 @@ mark = itertools.count().__next__
 
 
 class Descriptor:
-    """A child's copy would keep a dead parent's lock, so every child closes its copy at once.
+    """An open file that every forked child closes at once. Its copy would keep a parent's lock.
 
     Python handles a signal as soon as a call returns, before its result is stored. So the opening
     and the storing are one call into C here, and so are the forgetting and the closing.
@@ -74,11 +76,40 @@ class Descriptor:
 
     def drop(self) -> None:
         """Close it without unlocking, so that another process's copy keeps the lock."""
-        try:  # noqa: SIM105 (`suppress` would double the cost of reading the ledger.)
-            next(map(os.close, iter(self._fds.pop, None)))
+        _close_all(self._fds)
+        _open.pop(self, None)
+
+
+class Visitor(Descriptor):
+    """Opens one file after another, each for a moment, as safely as a `Descriptor` does.
+
+    A scan of the ledger opens two files for each entry. A new `Descriptor` for each of them would
+    double its cost.
+    """
+
+    def __init__(self, opener: Callable[[str], int]) -> None:
+        self._opener = opener
+        self._locked = False
+        self._fds = []
+        with LOCK:
+            _open[self] = threading.get_ident(), mark()
+
+    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
+        """Open the file, call ``action(fd, *args)``, which must not block, and close the file."""
+        with LOCK:
+            try:
+                self._fds.extend(map(self._opener, [name]))
+                return action(self._fds[-1], *args)
+            finally:
+                _close_all(self._fds)
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        try:  # noqa: SIM105 (`suppress` would cost more than the closing itself.)
+            next(map(os.close, iter(fds.pop, None)))
         except (OSError, IndexError):
             pass
-        _open.pop(self, None)
 
 
 def close_since(start: int, keep: Container[int]) -> None:

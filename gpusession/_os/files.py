@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .descriptors import Descriptor
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+T = TypeVar("T")
 
 
 class Location(NamedTuple):
@@ -49,14 +52,18 @@ class Files(ABC):
         self.close()
 
     def read(self, name: str, limit: int) -> bytes:
-        """Up to *limit* bytes. Nothing if it is missing or no readable file."""
+        """Read up to *limit* bytes. A file that is missing or cannot be read gives none."""
         try:
-            with self.open(name) as file:
-                return os.read(file.fd, limit)
+            return self.visit(name, os.read, limit)
         except OSError as error:
             if out_of_resources(error):
                 raise
             return b""
+
+    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
+        """Open a file for reading, call ``action(fd, *args)``, and close the file."""
+        with self.open(name) as file:
+            return action(file.fd, *args)
 
     def write(self, name: str, data: bytes, *, via: str) -> None:
         """Replace a file in one step, so that no reader sees half of it."""

@@ -1,15 +1,20 @@
 """The shared folder on Linux and macOS, reached through a descriptor."""
 
+import functools
 import os
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from typing import TypeVar
 
-from ..descriptors import Descriptor
+from ..descriptors import Descriptor, Visitor
 from ..files import Files, Location, fresh_id
 
 assert sys.platform != "win32"
+
+T = TypeVar("T")
 
 # systemd's cleaner ages files out of /tmp, but spares sticky ones.
 _STICKY = stat.S_ISVTX if sys.platform == "linux" else 0
@@ -30,8 +35,12 @@ class Folder(Files):
             _make_shared_folder(location.path)
             self._folder = Descriptor(os.open, location.path, flags)
         self._fd = self._folder.fd
+        self._visitor: Visitor | None = None
 
     def close(self) -> None:
+        if self._visitor:
+            self._visitor.close()
+            self._visitor = None
         self._folder.close()
         self._fd = -1
 
@@ -41,6 +50,12 @@ class Folder(Files):
 
     def open(self, name: str, flags: int = os.O_RDONLY) -> Descriptor:
         return Descriptor(os.open, name, flags | _SAFELY, 0o600, dir_fd=self._fd)
+
+    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
+        if self._visitor is None:
+            opener = functools.partial(os.open, flags=os.O_RDONLY | _SAFELY, dir_fd=self._fd)
+            self._visitor = Visitor(opener)
+        return self._visitor.visit(name, action, *args)
 
     def modified(self, name: str) -> int | None:
         try:
