@@ -6,6 +6,7 @@ Today's code and the releases are measured in turns, and are printed side by sid
 import statistics
 import time
 from functools import partial
+from itertools import chain
 
 from testbed.lab import eventually
 from testbed.standin import Gpu
@@ -41,12 +42,17 @@ for name in dir(pynvml):
     if name.startswith(("nvmlDeviceGet", "nvmlSystemGet")):
         setattr(pynvml, name, timed(getattr(pynvml, name)))
 
+def clock():
+    return (time.perf_counter() - in_nvml) * 1000
+
 def warm(claims):
     times = []
     for _ in range(claims):
-        before, start = in_nvml, time.perf_counter()
-        acquire("1GiB").release()
-        times.append((time.perf_counter() - start - (in_nvml - before)) * 1000)
+        start = clock()
+        session = acquire("1GiB")
+        granted = clock()
+        session.release()
+        times.append((granted - start, clock() - start))
     return times
 """
 #: The parent has a session first, so that its children need not import anything.
@@ -111,8 +117,12 @@ def watcher(labs):
         job.kill()
 
 
-def warm_claims(labs, rounds=15):
-    """Each version claims beside holders of its own version, which all run throughout."""
+def warm_claims(labs, rounds=6):
+    """Each version claims beside holders of its own version, which all run throughout.
+
+    The time in NVML does not count. A turn is 100 claims in a row, of which the first 20 in each
+    second are written to the history at their release.
+    """
     jobs, held = {name: lab.process() for name, lab in labs.items()}, 0
     for job in jobs.values():
         job(WARM)
@@ -124,9 +134,12 @@ def warm_claims(labs, rounds=15):
             eventually(lambda lab=lab, leases=leases: len(lab.leases()) == leases, within=120)
         held = leases
         time.sleep(1 + leases / 50)  # Each new holder enters its session in the history.
-        batches = take_turns({name: partial(job, "warm(20)") for name, job in jobs.items()}, rounds)
-        times = {name: [t for batch in found for t in batch] for name, found in batches.items()}
-        compare(f"warm claim and release beside {leases} leases, ms", medians(times))
+        turns = take_turns({name: partial(job, "warm(100)") for name, job in jobs.items()}, rounds)
+        pairs = {name: list(chain(*found)) for name, found in turns.items()}
+        claims = {name: [claim for claim, _ in found] for name, found in pairs.items()}
+        cycles = {name: [cycle for _, cycle in found] for name, found in pairs.items()}
+        compare(f"warm claim beside {leases} leases, ms", medians(claims))
+        compare("the same with its release, ms", medians(cycles))
 
 
 def build_check(lab):
