@@ -139,14 +139,15 @@ class _Books:
         self.leases = {lease.id: lease for lease in leases}
         self.children: dict[str | None, list[Lease]] = {}
         for lease in leases:
-            self.children.setdefault(self._parent(lease), []).append(lease)
+            parent = self._parent(lease) if lease.parent else None
+            self.children.setdefault(parent, []).append(lease)
         self.use: dict[str | None, int] = {}
         for process in reading.processes:
             self.use[process.lease] = self.use.get(process.lease, 0) + (process.memory or 0)
 
     def _parent(self, lease: Lease) -> str | None:
         """Return its parent's id. A sub-lease that has outlived its parent is an ordinary lease."""
-        parent = self.leases.get(lease.parent) if lease.parent else None
+        parent = self.leases.get(lease.parent or "")
         # Only an older lease can be a parent, so a damaged ledger cannot make a cycle.
         return parent.id if parent and not parent.released and parent.since < lease.since else None
 
@@ -165,9 +166,9 @@ class _Books:
             child = self.tenant(sub_lease)
             amount += child.amount
             used = None if used is None or child.used is None else used + child.used
-        lasting = lease.released and abs(self.now - lease.since) > LEAVING
-        lasting |= lease.idle_since is not None and lease.offer is None
-        return Tenant(lease, max(part.budget, amount), used, lasting)
+        has_stayed = lease.released and abs(self.now - lease.since) > LEAVING
+        is_idle_for_good = lease.idle_since is not None and lease.offer is None
+        return Tenant(lease, max(part.budget, amount), used, has_stayed or is_idle_for_good)
 
     def card_room(self, gone: Sequence[Lease]) -> Room:
         reading = self.reading

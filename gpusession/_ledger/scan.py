@@ -47,12 +47,13 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
     files = folder.names(_MOST_FILES + 1)
     if len(files) > _MOST_FILES:
         raise OSError(errno.EFBIG, f"it holds more than {_MOST_FILES} files")
-    contents, others = Contents(), []
+    contents, names, others = Contents(), {}, []
     for file in files:
         if name := _parse_name(file):
-            _read_entry(folder, file, name, uuids, contents)
+            names[file] = name
         else:
             others.append(file)
+    _read_entries(folder, names, uuids, contents)
     if offers := _read_companions(folder, others, contents):
         contents.leases = [
             lease if lease.released else lease._replace(offer=offers.get(lease.id))
@@ -78,25 +79,37 @@ def is_stale(modified: float) -> bool:
     return abs(time.time() - modified) > STALE
 
 
-def _read_entry(
-    folder: Folder, file: str, name: Name, uuids: Collection[str], contents: Contents
+def _read_entries(
+    folder: Folder, names: dict[str, Name], uuids: Collection[str], contents: Contents
 ) -> None:
-    # The record is read before the lock is tested, since a holder unlocks first and removes its
-    # record second. The other order would find a live lease that has no record.
-    record = folder.read(f"{name.id}.json", records.LARGEST_RECORD + 1)
-    try:
-        alive, modified = folder.visit(file, _lock_and_time)
-    except OSError as error:
-        if out_of_resources(error) or error.filename is None:  # Or it opened, but the test failed.
-            raise
-        if not isinstance(error, PermissionError):
-            contents.litter.append(file)  # A link, a socket, or already removed.
-        elif name.kind == "lease":
-            contents.leases.append(_unreadable(name, uuids))  # It may be alive.
+    """Sort the entries, whose *names* are given by file, into *contents*."""
+    # The records are read before the locks are tested, since a holder unlocks first and removes
+    # its record second. The other order would find a live lease that has no record.
+    found = folder.visit_each([f"{name.id}.json" for name in names.values()], _read_record)
+    states = folder.visit_each(list(names), _lock_and_time)
+    for (file, name), record, state in zip(names.items(), found, states, strict=True):
+        if isinstance(record, OSError):
+            if out_of_resources(record):
+                raise record
+            record = b""
+        if isinstance(state, OSError):
+            _add_unopened(file, name, state, uuids, contents)
+        elif _add_entry(folder, name, _decode(name, record), state, uuids, contents):
             contents.files[name.id] = file
-        return
+        else:
+            contents.litter.append(file)
 
-    entry = _decode(name, record)
+
+def _add_entry(
+    folder: Folder,
+    name: Name,
+    entry: Lease | Waiter | None,
+    state: tuple[bool, float],
+    uuids: Collection[str],
+    contents: Contents,
+) -> bool:
+    """Add an entry to the list in which it belongs. Returns False if it is only litter."""
+    alive, modified = state
     if name.kind == "lease" and alive:
         if isinstance(entry, Lease):
             contents.leases.append(_with_idleness(entry, modified))
@@ -116,9 +129,25 @@ def _read_entry(
                 Waiter(entry.id, entry.holder, entry.want, entry.arrival, turn, stopped)
             )
     else:
-        contents.litter.append(file)
-        return
-    contents.files[name.id] = file
+        return False
+    return True
+
+
+def _add_unopened(
+    file: str, name: Name, error: OSError, uuids: Collection[str], contents: Contents
+) -> None:
+    """Deal with an entry whose lock could not be tested."""
+    if out_of_resources(error) or error.filename is None:  # With no name, the test itself failed.
+        raise error
+    if not isinstance(error, PermissionError):
+        contents.litter.append(file)  # A link, a socket, or already removed.
+    elif name.kind == "lease":
+        contents.leases.append(_unreadable(name, uuids))  # It may be alive.
+        contents.files[name.id] = file
+
+
+def _read_record(fd: int) -> bytes:
+    return os.read(fd, records.LARGEST_RECORD + 1)
 
 
 def _lock_and_time(fd: int) -> tuple[bool, float]:

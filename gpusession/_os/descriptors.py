@@ -5,13 +5,17 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if sys.platform == "win32":
     from .windows import locks
 else:
     from .posix import locks
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 T = TypeVar("T")
 
@@ -40,7 +44,7 @@ class Descriptor:
                 self.drop()
                 raise
 
-    def __enter__(self) -> "Descriptor":
+    def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -76,40 +80,47 @@ class Descriptor:
 
     def drop(self) -> None:
         """Close it without unlocking, so that another process's copy keeps the lock."""
-        _close_all(self._fds)
+        with suppress(OSError, IndexError):
+            next(map(os.close, iter(self._fds.pop, None)))
         _open.pop(self, None)
 
 
 class Visitor(Descriptor):
-    """Opens one file after another, each for a moment, as safely as a `Descriptor` does.
+    """Opens many files one after another, each as safely as a `Descriptor` does.
 
-    A scan of the ledger opens two files for each entry. A new `Descriptor` for each of them would
-    double its cost.
+    A scan of the ledger opens two files for each entry, and a new `Descriptor` for each of them
+    would double its cost.
     """
 
-    def __init__(self, opener: Callable[[str], int]) -> None:
-        self._opener = opener
+    def __init__(self) -> None:
         self._locked = False
         self._fds = []
         with LOCK:
             _open[self] = threading.get_ident(), mark()
 
-    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
-        """Open the file, call ``action(fd, *args)``, which must not block, and close the file."""
+    def visit_each(
+        self, opener: Callable[[str], int], names: Sequence[str], action: Callable[[int], T]
+    ) -> list[T | OSError]:
+        """Open each file, call *action* with its descriptor, which must not block, and close it.
+
+        Returns the result or the error for each file.
+        """
+        fds = self._fds
+        opening = map(fds.append, map(opener, names))
+        closing = map(os.close, iter(fds.pop, None))
+        results: list[T | OSError] = []
         with LOCK:
-            try:
-                self._fds.extend(map(self._opener, [name]))
-                return action(self._fds[-1], *args)
-            finally:
-                _close_all(self._fds)
-
-
-def _close_all(fds: list[int]) -> None:
-    while fds:
-        try:  # noqa: SIM105 (`suppress` would cost more than the closing itself.)
-            next(map(os.close, iter(fds.pop, None)))
-        except (OSError, IndexError):
-            pass
+            for _ in names:
+                try:
+                    next(opening)
+                    results.append(action(fds[0]))
+                except OSError as error:
+                    if error.errno is None:  # It comes from an alarm of the caller's.
+                        raise
+                    results.append(error)
+                if fds:
+                    next(closing)
+        return results
 
 
 def close_since(start: int, keep: Container[int]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .descriptors import Descriptor
@@ -45,6 +45,8 @@ def out_of_resources(error: OSError) -> bool:
 
 
 class Files(ABC):
+    """What the `Folder` of every platform can do."""
+
     def __enter__(self) -> Self:
         return self
 
@@ -54,16 +56,26 @@ class Files(ABC):
     def read(self, name: str, limit: int) -> bytes:
         """Read up to *limit* bytes. A file that is missing or cannot be read gives none."""
         try:
-            return self.visit(name, os.read, limit)
+            with self.open(name) as file:
+                return os.read(file.fd, limit)
         except OSError as error:
             if out_of_resources(error):
                 raise
             return b""
 
-    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
-        """Open a file for reading, call ``action(fd, *args)``, and close the file."""
-        with self.open(name) as file:
-            return action(file.fd, *args)
+    def visit_each(self, names: Sequence[str], action: Callable[[int], T]) -> list[T | OSError]:
+        """Open each file for reading, call *action* with its descriptor, and close it.
+
+        Returns the result or the error for each file. An error of the opening has a `filename`.
+        """
+        results: list[T | OSError] = []
+        for name in names:
+            try:
+                with self.open(name) as file:
+                    results.append(action(file.fd))
+            except OSError as error:
+                results.append(error)
+        return results
 
     def write(self, name: str, data: bytes, *, via: str) -> None:
         """Replace a file in one step, so that no reader sees half of it."""

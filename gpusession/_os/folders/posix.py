@@ -4,7 +4,7 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
@@ -35,12 +35,8 @@ class Folder(Files):
             _make_shared_folder(location.path)
             self._folder = Descriptor(os.open, location.path, flags)
         self._fd = self._folder.fd
-        self._visitor: Visitor | None = None
 
     def close(self) -> None:
-        if self._visitor:
-            self._visitor.close()
-            self._visitor = None
         self._folder.close()
         self._fd = -1
 
@@ -51,11 +47,10 @@ class Folder(Files):
     def open(self, name: str, flags: int = os.O_RDONLY) -> Descriptor:
         return Descriptor(os.open, name, flags | _SAFELY, 0o600, dir_fd=self._fd)
 
-    def visit(self, name: str, action: Callable[..., T], *args: object) -> T:
-        if self._visitor is None:
-            opener = functools.partial(os.open, flags=os.O_RDONLY | _SAFELY, dir_fd=self._fd)
-            self._visitor = Visitor(opener)
-        return self._visitor.visit(name, action, *args)
+    def visit_each(self, names: Sequence[str], action: Callable[[int], T]) -> list[T | OSError]:
+        opener = functools.partial(os.open, flags=os.O_RDONLY | _SAFELY, dir_fd=self._fd)
+        with Visitor() as visitor:
+            return visitor.visit_each(opener, names, action)
 
     def modified(self, name: str) -> int | None:
         try:
