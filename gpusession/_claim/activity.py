@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from .._caps import console
-from .._core import accounting, queue, reasons
+from .._core import accounting, queue
 from .._core.durations import parse_duration, show_duration
 from .._core.model import Lease
 from .._core.sizes import show
@@ -15,6 +15,7 @@ from .._os import processes
 from .notice import ipython
 
 IDLE_VARIABLE = "GPUSESSION_IDLE"
+_DEFAULT_IDLE = 10 * 60
 #: The share of a core that a resting process may use, as for the thread that watches its lease.
 _RESTING = 0.02
 
@@ -22,7 +23,7 @@ _RESTING = 0.02
 class Activity:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        limit = parse_duration(IDLE_VARIABLE, os.environ.get(IDLE_VARIABLE) or "10m")
+        limit = parse_duration(IDLE_VARIABLE, os.environ.get(IDLE_VARIABLE) or _DEFAULT_IDLE)
         #: Seconds between two samples. One takes the driver 3 ms.
         self._period = min(limit / 20, 3)
         #: It allows for the time until the next sample, so that a busy lease never looks idle.
@@ -80,6 +81,9 @@ class Activity:
         return excess >= 0.03
 
     def _tell(self, lease_id: str) -> None:
+        """Tell the holder that its lease is idle, and whom it keeps waiting."""
+        from .._core import reasons
+
         self._message_waits = False
         if not self._told:  # It has worked again since.
             return

@@ -63,7 +63,7 @@ class Feasibility:
         if final and all(fit.cause == "share_too_small" for fit in final.values()):
             if limit := next((x for x in want.limits if x.size == want.size), None):
                 problem = "The CUDA context alone would fill this job's part of the GPU: "
-                raise NoGpuError(f"{problem}{reasons.allows(limit)}.", why)
+                raise NoGpuError(f"{problem}{limit}.", why)
             problem = f"mem={want.size.share!r} is a budget that the CUDA context alone would fill."
             raise InvalidRequestError(problem, why, "Ask for a larger share.")
         if any(fit.cause == "over_limit" for fit in final.values()):

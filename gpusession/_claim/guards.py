@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._caps import driver
 from .._caps.caps import Caps
-from .._core import models, visibility
+from .._core import visibility
 from .._core.model import Card
 from .._gpu.machine import Machine
 from ..errors import IncompatibleError, ReselectionError
@@ -36,9 +36,19 @@ def bound_gpus(
         )
 
 
+def is_of_model(name: str, wanted: Sequence[str]) -> bool:
+    """Whether a GPU of this name will do. Any will if no model is *wanted*."""
+    if not wanted:
+        return True
+    from .._core import models
+
+    return models.preference(name, wanted) is not None
+
+
 def same_model(wanted: Sequence[str], held: Sequence[Card]) -> None:
-    for card in held if wanted else ():
-        if models.preference(card.name, wanted) is None:
+    """Raise unless every GPU that the process is on has a model that is wanted."""
+    for card in held:
+        if not is_of_model(card.name, wanted):
             raise ReselectionError(
                 f"This process is on GPU {card.index}, whose model is {card.name}. It cannot be "
                 f"given model={list(wanted)}.",

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pkgutil
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -99,6 +98,8 @@ class Pin:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A fork server keeps the environment of its first day, so each worker is sent today's."""
+        import pkgutil
+
         settings = {name: os.environ.get(name) for name in self.environment.touched}
         return pkgutil.resolve_name, ("gpusession._claim.process:PROCESS.pin",), settings
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .. import _schedulers
 from .._caps import console
-from .._core import accounting, placement, reasons, visibility
+from .._core import accounting, placement, visibility
 from .._core.model import Card, Lease, Limit, Want
 from .._core.request import Request, describe
 from .._core.sizes import WHOLE, Size
@@ -60,7 +60,7 @@ def resolve(request: Request, machine: Machine, given: Assignment | None) -> Cla
     leases = machine.ledger.read(machine.uuids).leases if lease_id else ()
     parent = next((lease for lease in leases if lease.id == lease_id and lease.holder), None)
     claim = on_assigned_gpus(request, machine, given)
-    if not machine.simulated:
+    if not machine.simulated and _schedulers.present():
         limits = _schedulers.limits(machine.cards, unpinned(os.environ))
         claim = claim._replace(limits=limits)
 
@@ -113,7 +113,7 @@ def all_there_is(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Size:
     """What a whole GPU means under the claim's limits."""
     limit = _deciding_limit(claim, machine, cards)
     if limit:
-        console.say(f"{reasons.allows(limit)}, so that is what it gets.")
+        console.say(f"{limit}, so that is what it gets.")
     return limit.size if limit else WHOLE
 
 
@@ -129,7 +129,7 @@ def _as_given(claim: Claim, machine: Machine, given: Assignment) -> Claim:
         size = Size(nbytes=int(limit.size.nbytes * part))
     else:
         size = Size(share=(limit.size.share or 1) * part)
-    why = " and ".join(filter(None, [limit and reasons.allows(limit), given.why_shared]))
+    why = " and ".join(filter(None, [limit and str(limit), given.why_shared]))
     return claim._replace(size=size, note=why and f"this process gets {size}, since {why}.")
 
 

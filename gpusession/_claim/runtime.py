@@ -1,9 +1,9 @@
 """Putting a grant in force: on CUDA, or on the CPU when the GPUs are simulated or missing."""
 
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from .._boot import _gpusession_builds as builds
@@ -16,7 +16,6 @@ from .._core.request import Request
 from .._core.sizes import allowance
 from .._gpu.machine import Machine
 from .._ledger import location
-from .._schedulers.mps_limit import by_uuid
 from ..errors import IncompatibleError, InvalidRequestError
 from . import guards
 from .lease import HeldLease
@@ -68,7 +67,7 @@ class CudaRuntime(Runtime):
         known = list(request.builds)
         imported = (adapter.name for adapter in self.pin.caps.imported())
         for name in dict.fromkeys([*request.backends, *imported]):
-            spec = None if _is_test_double(name) else importlib.util.find_spec(name)
+            spec = None if _is_test_double(name) else find_package(name)
             if spec and spec.origin:
                 known.append(build := read_build(name, spec.origin))
                 if name in request.backends and build["gpu"] is False:
@@ -102,7 +101,9 @@ class CudaRuntime(Runtime):
             pin.environment.change(
                 pin.mps.join({c.uuid: n for c, n in budgets(claim, lease).items()})
             )
-        elif len(lease.machine.cards) > 1:
+        elif claim.limits and len(lease.machine.cards) > 1:
+            from .._schedulers.mps_limit import by_uuid
+
             pin.environment.change(by_uuid(claim.limits))
         plan = _plan(claim, lease, inherited)._replace(hard=hard)
         pin.caps.publish(plan)
@@ -139,6 +140,13 @@ def budgets(claim: Claim, lease: HeldLease) -> dict[Card, int]:
     parts = {**(claim.inherited.parts if claim.inherited else {}), **lease.record.parts}
     own = min(part.budget for part in lease.record.parts.values())
     return {c: parts[c.uuid].budget if c.uuid in parts else own for c in claim.job or lease.cards}
+
+
+def find_package(name: str) -> ModuleSpec | None:
+    """Find where a framework is installed, without importing it."""
+    import importlib.util  # A claim that knows of no framework has no use for it.
+
+    return importlib.util.find_spec(name)
 
 
 def _is_test_double(name: str) -> bool:

@@ -1,6 +1,5 @@
 """Which GPUs a claim may be given at all, before any question of room."""
 
-import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,17 +8,16 @@ from .. import _schedulers
 from .._boot import _gpusession_builds as builds
 from .._caps import console
 from .._caps.caps import OVERRIDE
-from .._core import models, reasons, visibility
+from .._core import visibility
 from .._core.model import Card
 from .._core.request import Request
 from .._gpu.machine import Machine
 from .._gpu.nvml import Unavailable
 from ..errors import IncompatibleError, InvalidRequestError, NoGpuError, Reason
 from . import guards
-from .feasibility import never
 from .lease import HeldLease
 from .resolving import Claim
-from .runtime import Runtime, too_old_for_mps
+from .runtime import Runtime, find_package, too_old_for_mps
 
 
 class Selection(NamedTuple):
@@ -34,7 +32,7 @@ class Selection(NamedTuple):
 
 def check_installed(request: Request) -> None:
     for name in request.backends:
-        if sys.modules.get(name) is None and importlib.util.find_spec(name) is None:
+        if sys.modules.get(name) is None and find_package(name) is None:
             raise InvalidRequestError(
                 f"backend={name!r} is not installed for {sys.executable}.",
                 fix="Install it, or leave backend=None.",
@@ -74,7 +72,8 @@ def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
 
 def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
     bound, parent = machine.bound(), claim.inherited
-    _check_models_exist(claim.request.models, machine)
+    if claim.request.models:
+        _check_models_exist(claim.request.models, machine)
     if claim.own:
         guards.same_model(claim.request.models, [claim.own])
         selection = Selection([claim.own], bound=bound is not None)
@@ -99,7 +98,7 @@ def check_builds(request: Request, lease: HeldLease, runtime: Runtime) -> None:
 
 def _check_models_exist(wanted: Sequence[str], machine: Machine) -> None:
     names = dict.fromkeys(card.name for card in machine.cards if not card.fault)
-    if wanted and all(models.preference(name, wanted) is None for name in names):
+    if not any(guards.is_of_model(name, wanted) for name in names):
         raise NoGpuError(
             f"No GPU here is of the model {' or '.join(map(repr, wanted))}. "
             f"This machine has: {', '.join(names)}.",
@@ -116,7 +115,7 @@ def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
         verdicts = (builds.judge(build, card.name, card.capability, cuda) for build in known)
         if card.fault:
             cause, detail = "fault", card.fault
-        elif claim.request.models and models.preference(card.name, claim.request.models) is None:
+        elif not guards.is_of_model(card.name, claim.request.models):
             cause, detail = "model", f"its model is {card.name}"
         elif card not in shown:
             cause, detail = "hidden", _schedulers.why_hidden(card, machine.cards)
@@ -131,10 +130,12 @@ def _usable(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
         else:
             cards.append(card)
             continue
-        passed_over.append(reasons.passed_over(card, cause, detail))
+        passed_over.append(Reason(card.index, card.uuid, cause, detail))
     if len(cards) < claim.count <= len(cards) + len(fixes):
         problem = f"This job cannot use {'enough of the' if cards else 'any of the'} GPUs here."
         raise IncompatibleError(problem, passed_over, fixes[0])
     if len(cards) < claim.count:
+        from .feasibility import never
+
         raise never(str(claim), passed_over, f"{len(cards)} of its GPUs can be used", machine)
     return Selection(cards, passed_over)

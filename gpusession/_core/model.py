@@ -107,6 +107,9 @@ class Limit(NamedTuple):
     #: Whether it holds for the sum of all the leases that have the same `of`.
     pooled: bool = True
 
+    def __str__(self) -> str:
+        return f"{self.of} may use only {self.size}"
+
 
 class Lease(NamedTuple):
     id: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from .accounting import STRAY, Room, Tenant
-from .model import Card, Holder, Limit, Reason, Want
+from .model import Card, Holder, Reason, Want
 from .placement import Fit, counted_against, limits_on, nominal, tightest
 from .sizes import LEAST_BUDGET, show
 from .text import inert
@@ -38,11 +38,11 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
     asked = nominal(room, want.size)
     others = [t for t in room.tenants if t.lease.id != want.replaces]
     if cause == "over_limit":
-        return passed_over(room.reading.card, cause, allows(limits_on(room, want)[0]))
+        return passed_over(room.reading.card, cause, str(limits_on(room, want)[0]))
     if cause == "limit_reached":
         limit = tightest(room, want)
         own = ", ".join(_named(counted_against(limit, others)))
-        return passed_over(room.reading.card, cause, f"{allows(limit)}, which is held by {own}")
+        return passed_over(room.reading.card, cause, f"{limit}, which is held by {own}")
     free = max(0, room.size - room.outsiders - sum(t.amount for t in others))
     holders = ", ".join(_holders(room, others))
     has = "the inherited lease has" if room.within else "it offers"
@@ -62,10 +62,6 @@ def reason(room: Room, cause: str, want: Want) -> Reason:
         "count": f"it has room, but {want.count} GPUs are needed together",
     }
     return passed_over(room.reading.card, cause, details[cause])
-
-
-def allows(limit: Limit) -> str:
-    return f"{limit.of} may use only {limit.size}"
 
 
 def _state(tenant: Tenant) -> str:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .durations import parse_duration
-from .models import parse_models
 from .sizes import Size, is_auto, parse_mem
 from .text import LONGEST_LABEL
 
@@ -99,7 +98,7 @@ def parse_request(
         cpu_fallback=fallback == "cpu",
         mps=_flag("mps", mps),
         low=priority == "low",
-        models=parse_models(model),
+        models=_models(model),
         auto=is_auto(mem),
     )
 
@@ -153,6 +152,14 @@ def _devices(devices: object) -> tuple[int | str, ...] | None:
     if not parsed:
         raise InvalidRequestError(f"devices={devices!r} is empty.", fix=f"{forms} None means any.")
     return tuple(dict.fromkeys(parsed))
+
+
+def _models(model: object) -> tuple[str, ...]:
+    if model is None:
+        return ()
+    from .models import parse_models  # Most claims name no model.
+
+    return parse_models(model)
 
 
 def _backends(backend: object, frameworks: Collection[str]) -> dict[str, float]:

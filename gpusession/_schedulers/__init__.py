@@ -1,10 +1,10 @@
 """What launchers and schedulers have already decided for this process.
 
-There is one file for each of them, and every `Scheduler` in this folder is found and used.
+There is one file for each of them, which is imported only where there is a sign of that scheduler.
 """
 
-import importlib
-import pkgutil
+import os
+import sys
 from collections.abc import Mapping, Sequence
 
 from .._caps import driver
@@ -12,18 +12,40 @@ from .._core import visibility
 from .._core.model import Card, Limit
 from ..errors import NoGpuError
 from .base import Assignment, Rank, Scheduler
+from .torchrun import Torchrun
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
 
-_ALL = sorted((kind() for kind in Scheduler.__subclasses__()), key=lambda s: -s.depth)
+def _candidates() -> list[Scheduler]:
+    """List the schedulers of which this process shows a sign."""
+    found: list[Scheduler] = []
+    if "NVIDIA_VISIBLE_DEVICES" in os.environ:
+        from .containers import Container
+
+        found.append(Container())
+    if driver.MPS_LIMIT in os.environ:
+        from .mps_limit import MpsLimit
+
+        found.append(MpsLimit())
+    if "SLURM_JOB_ID" in os.environ:
+        from .slurm import Slurm
+
+        found.append(Slurm())
+    if "pyspark.taskcontext" in sys.modules:
+        from .spark import Spark
+
+        found.append(Spark())
+    found.append(Torchrun())  # It has a setting for children even where it is not present.
+    return found
 
 
 def present() -> list[Scheduler]:
-    return [scheduler for scheduler in _ALL if scheduler.is_present()]
+    """List the schedulers that this process runs under, the innermost first."""
+    found = (scheduler for scheduler in _candidates() if scheduler.is_present())
+    return sorted(found, key=lambda scheduler: -scheduler.depth)
 
 
 def device_manager() -> Scheduler:
+    """Return the scheduler that writes ``CUDA_VISIBLE_DEVICES``, or one that decides nothing."""
     return next((s for s in present() if s.manages_devices), Scheduler())
 
 
@@ -45,7 +67,7 @@ def rank() -> Rank | None:
 
 
 def settings() -> dict[str, str | None]:
-    return {name: value for s in _ALL for name, value in s.settings().items()}
+    return {name: value for s in _candidates() for name, value in s.settings().items()}
 
 
 def task() -> object:
@@ -53,7 +75,7 @@ def task() -> object:
 
 
 def inherited(cards: Sequence[Card]) -> list[Card]:
-    """The cards that ``CUDA_VISIBLE_DEVICES`` and every scheduler allow, in CUDA's order."""
+    """List the cards that ``CUDA_VISIBLE_DEVICES`` and every scheduler allow, in CUDA's order."""
     permitted = set(cards).intersection(*(s.allowed(cards) for s in present()))
     return [card for card in _listed(cards) if card in permitted]
 
@@ -65,7 +87,7 @@ def why_hidden(card: Card, cards: Sequence[Card]) -> str:
 
 
 def named(bare_uuids: Sequence[str], cards: Sequence[Card]) -> list[Card]:
-    """The cards that CUDA means by these UUIDs."""
+    """Find the cards that CUDA means by these UUIDs."""
     return [card for uuid in bare_uuids for card in cards if driver.bare(card.uuid) == uuid]
 
 

@@ -203,7 +203,8 @@ def test_several_addresses_and_a_renumbered_container(build):
         ("given('7'); acquire()", "'7', which is no GPU.*discoveryScript"),
         ("given('0'); acquire('99GiB')", "(?s)never give.*spark.task.resource.gpu.amount"),
         (
-            "given('0'); gpusession._schedulers.spark.Spark.amount = 0.01; acquire()",
+            "given('0'); from gpusession._schedulers.spark import Spark; "
+            "Spark.amount = 0.01; acquire()",
             "(?s)context.*gpu.amount",
         ),
     ],

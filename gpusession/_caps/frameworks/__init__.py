@@ -1,13 +1,14 @@
-"""One file for each framework, named after its package. Every `Adapter` here is found and used."""
+"""One file for each framework, named after its package."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
-
 from ..adapter import Adapter
+from .cupy import CuPy
+from .jax import Jax
+from .tensorflow import TensorFlow
+from .theano import Theano
+from .torch import Torch
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
-
-ADAPTERS: dict[str, type[Adapter]] = {kind.name: kind for kind in Adapter.__subclasses__()}
+ADAPTERS: dict[str, type[Adapter]] = {
+    kind.name: kind for kind in (CuPy, Jax, TensorFlow, Theano, Torch)
+}
