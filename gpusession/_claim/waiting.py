@@ -126,7 +126,15 @@ class Wait:
 
     def _decide(self, folder: Folder) -> _View:
         """Take the grant, or else keep our place in line. It runs under the ledger's lock."""
-        view = self._judge(*self._machine.survey(folder, self._me.want.gpus))
+        machine, wanted = self._machine, self._me.want.gpus
+        snapshot, contents = machine.survey(folder, wanted, listed_only=True)
+        view = self._judge(snapshot, contents)
+        # The search for leases whose entries were deleted takes a system call for each lease. With
+        # nobody else in line, one on a GPU that we have not chosen could not change our grant.
+        is_alone = all(waiter.id == self._me.id for waiter in snapshot.waiters)
+        relevant = view.mine.grant if view.mine.grant and is_alone else machine.uuids
+        if machine.has_unregistered(contents, relevant):
+            view = self._judge(*machine.survey(folder, wanted))
         if view.mine.grant:
             self._lease.accept(folder, view.snapshot, view.mine, self._me.want, self._held)
             self._leave_line(folder, view.snapshot)

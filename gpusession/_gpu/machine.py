@@ -24,7 +24,7 @@ def ledger_location() -> Location:
 
 
 class Machine:
-    """Raises `nvml.Unavailable` where there is no working driver."""
+    """The GPUs and their ledger. The constructor raises `nvml.Unavailable` without a driver."""
 
     def __init__(self) -> None:
         place, description = ledger_location(), os.environ.get(simulation.SIMULATE_VARIABLE)
@@ -41,15 +41,25 @@ class Machine:
         return self.gpus.bound(self.cards)
 
     def glance(self, uuids: Collection[str]) -> tuple[Snapshot, Contents]:
-        """It takes no lock, so a claim may happen while it reads: nothing may be granted on it."""
+        """Take a snapshot without the ledger's lock.
+
+        A claim may happen while it reads, so nothing may be granted on it.
+        """
         contents = self.ledger.read(self.uuids)
         return _snapshot(self._read(uuids, contents), contents), contents
 
-    def survey(self, folder: Folder, uuids: Collection[str]) -> tuple[Snapshot, Contents]:
-        """For decisions, under the lock. It also clears away the dead."""
+    def survey(
+        self, folder: Folder, uuids: Collection[str], *, listed_only: bool = False
+    ) -> tuple[Snapshot, Contents]:
+        """Take a snapshot to decide from, under the ledger's lock, and clear away the dead.
+
+        With *listed_only* it leaves out leases whose entries were deleted, and the caller has to
+        ask `has_unregistered` before it acts.
+        """
         # The ledger first: a lease that ends in between is then counted, rather than missed.
         contents = scan(folder, self.uuids)
-        contents.leases += unregistered(self.ledger.location, contents, self.uuids)
+        if not listed_only:
+            contents.leases += unregistered(self.ledger.location, contents, self.uuids)
         readings = self._read(uuids, contents)
         unseen = {reading.card.uuid for reading in readings if not reading.itemised}
 
@@ -60,8 +70,12 @@ class Machine:
         self.ledger.sweep(folder, contents, lingers)
         return _snapshot(readings, contents), contents
 
+    def has_unregistered(self, contents: Contents, uuids: Collection[str]) -> bool:
+        """Whether any of these GPUs has a live lease that is missing from *contents*."""
+        return bool(unregistered(self.ledger.location, contents, uuids))
+
     def _read(self, uuids: Collection[str], contents: Contents) -> tuple[Reading, ...]:
-        """These GPUs, and those that anyone is waiting for."""
+        """Read these GPUs, and those that anyone is waiting for."""
         wanted = set(uuids).union(*(waiter.want.gpus for waiter in contents.waiters))
         readings = (self.gpus.read(card) for card in self.cards if card.uuid in wanted)
         return tuple(attribution.attribute(r, contents.leases) for r in readings if r)
