@@ -90,7 +90,18 @@ def submit_for_later(lab, *batches):
     [first] = lab.submit("--mem", "1G", "sh", "-c", f"until [ -e {gate} ]; do sleep 0.05; done")
     ids = [lab.submit("--after", first, *words)[0] for words in batches]
     wait_for_states(lab, {first: "running"})
+    # A later `submit` may have started a new runner, which no upgrade survives in mid-import.
+    eventually(lambda: runner_is_listening(lab))
     return gate, ids
+
+
+def runner_is_listening(lab):
+    [fifo] = lab.state.glob("runners/*.fifo")
+    try:
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:  # Nobody has it open for reading.
+        return False
+    return True
 
 
 def test_queued_jobs_of_each_kind_start_and_end(lab, upgraded):
