@@ -193,7 +193,8 @@ class Lab:
     def user(self, uid, umask=0o022, **settings):
         """It imports all it needs first, since this Python may be in a folder of root's."""
         process = self.process(**settings)
-        process(f"status(); os.umask({umask}); os.setgid({uid}); os.setuid({uid})")
+        process("status(); import gpusession._claim.line")
+        process(f"os.umask({umask}); os.setgid({uid}); os.setuid({uid})")
         return process
 
     def outsider(self, gpu, nbytes):

@@ -76,7 +76,10 @@ def take_out_the_lock():
 
 def launch(options):
     """Runs under the stand-in driver, and prints what it counted."""
-    gpusession.acquire(0.1).release()  # Other users may be unable to import from root's Python.
+    # A grant and a refusal load all the code, which other users may be unable to import.
+    gpusession.acquire(0.1).release()
+    with contextlib.suppress(gpusession.NoGpuError):
+        gpusession.acquire("1TiB")
     if options.without_lock:
         take_out_the_lock()
     chance, outcomes = random.Random(0), mmap.mmap(-1, 2**20)
