@@ -247,6 +247,14 @@ def test_a_deleted_folder_is_rebuilt_and_nothing_is_granted_twice(build):
     assert waiters[0].result() == 1
 
 
+@pytest.mark.parametrize("held", [0, 1])
+def test_a_lone_request_avoids_the_gpu_of_a_lease_whose_entry_was_deleted(build, held):
+    lab = build(2)
+    lab.holder(f"0.6, devices=[{held}]").signal(signal.SIGSTOP)
+    shutil.rmtree(lab.ledger)
+    assert lab.process()("acquire(0.6, timeout=0).index") == 1 - held
+
+
 @needs_namespaces
 @pytest.mark.parametrize(
     ("fault", "words"),
