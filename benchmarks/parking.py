@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from gpusession._gpu import checkpoint
+from gpusession._parking import driver
 from gpusession._parking.parker import QUIET
 from testbed.lab import eventually
 from testbed.timing import lab_on_first_gpu, report
@@ -48,8 +48,8 @@ def latency(lab, gibibytes):
     watcher.join()
     urgent("dev.release()")
     back = timed(lambda: job("cuda.work(pointer)")) - QUIET
-    bare_out = timed(lambda: [checkpoint.act(step, pid) for step in ("Lock", "Checkpoint")])
-    bare_back = timed(lambda: [checkpoint.act(step, pid) for step in ("Restore", "Unlock")])
+    bare_out = timed(lambda: [driver.act(step, pid) for step in ("Lock", "Checkpoint")])
+    bare_back = timed(lambda: [driver.act(step, pid) for step in ("Restore", "Unlock")])
     job.close()
     own = outside[0] + max(0, granted - outside[1])
     report(

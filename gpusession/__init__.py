@@ -7,9 +7,9 @@ from ._claim import forks as _forks  # noqa: F401
 
 TYPE_CHECKING = False  # Importing typing would cost more than the rest of `import gpusession`.
 if TYPE_CHECKING:
+    from ._executor.executor import Executor as Executor
     from ._explain import Cause as Cause, explain as explain
     from ._figures import Gpu as Gpu, Usage as Usage
-    from ._jobs.executor import Executor as Executor
     from ._session import Session as Session, acquire as acquire, current as current
     from ._status import (
         GpuStatus as GpuStatus,
@@ -38,7 +38,7 @@ __version__ = "0.2.0"
 _NAMES = {
     "._session": "acquire current Session",
     "._figures": "Gpu Usage",
-    "._jobs.executor": "Executor",
+    "._executor.executor": "Executor",
     "._status": "status Status GpuStatus LeaseStatus Outsider WaiterStatus",
     "._explain": "explain Cause",
     ".errors": "GpuSessionError AcquireTimeoutError IncompatibleError InvalidRequestError "

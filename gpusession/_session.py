@@ -15,10 +15,12 @@ from ._caps import console, driver
 from ._caps.frameworks import ADAPTERS
 from ._claim import guards
 from ._claim.caller import Caller
+from ._claim.exit_watch import ExitWatch
 from ._claim.feasibility import Feasibility
 from ._claim.grant import Grant
 from ._claim.lease import HeldLease
 from ._claim.nesting import Use, use_at
+from ._claim.notice import ipython
 from ._claim.process import PROCESS, Phase, State
 from ._claim.resolving import Claim, resolve, scheduled
 from ._claim.runtime import budgets, mps_server, runtime_for
@@ -32,10 +34,10 @@ from ._core.sizes import parse_mem, show
 from ._core.text import Table
 from ._figures import Gpu, Usage
 from ._gpu.machine import Machine
-from .errors import InvalidRequestError
+from .errors import AcquireTimeoutError, InvalidRequestError
 
 if TYPE_CHECKING:
-    from ._claim.sizing import Sizer
+    from ._claim.auto_size import Sizer
 
 
 def acquire(
@@ -94,7 +96,7 @@ def acquire(
     check_installed(request)
     if park_after is None:
         return open_session(request, Caller(frame=sys._getframe(1)))
-    from ._parking import notebook
+    from ._parking.notebook import session as notebook
 
     seconds = notebook.parse_park_after(park_after)
     session = open_session(request, Caller(frame=sys._getframe(1)))
@@ -128,6 +130,13 @@ def open_session(request: Request, caller: Caller) -> Session:
         grant.nesting.called(None, use_at(caller.frame))
         return session
     return PROCESS.exclusively(serve, math.inf if request.timeout is None else request.timeout)
+
+
+def open_grant(request: Request, caller: Caller) -> tuple[Session, Grant]:
+    """`open_session` for a launcher, which also needs what is behind the session."""
+    session = open_session(request, caller)
+    assert PROCESS.state.grant is not None
+    return session, PROCESS.state.grant
 
 
 def check_possible(request: Request) -> None:
@@ -175,12 +184,15 @@ def _claim(request: Request, timeout: float, caller: Caller) -> None:
         grant.is_recorded = bool(caller.frame and lease and (sizer or not lease.record.parent))
         grant.asked_at = caller.asked_at
         if lease and lease.record.parent and request.size:
-            report(part=lease.summary()["memory"])  # `run --mem auto` has to leave room for it.
+            report(part=lease.budget)  # `run --mem auto` has to leave room for it.
         if sizer:
             sizer.conclude(grant)
         # On a real GPU the lease takes the place of what an earlier session had left behind.
         beneath = None if runtime.on_gpu else before
         task = _schedulers.task()
+        if caller.frame and grant.is_recorded and ipython() is None:
+            rollback.callback(grant.stop_exit_watch)
+            grant.exit_watch = ExitWatch(caller.frame, reads_stderr=request.auto)
         PROCESS.enter(State(Phase.ACTIVE, Session(grant), lease, grant, task, beneath, pin_before))
         rollback.pop_all()
 
@@ -214,7 +226,7 @@ def _wait_for_lease(
     lease, sizer = PROCESS.new_lease(machine, request.label), None
     lease.meter.start(PROCESS.pin.caps, err_high=request.auto)
     if request.auto and request.identity:
-        from ._claim.sizing import Sizer  # On demand: no other claim may open the store.
+        from ._claim.auto_size import Sizer  # On demand: no other claim may open the store.
 
         sizer = Sizer(request.identity, request.too_little, want, lease)
 
@@ -222,7 +234,12 @@ def _wait_for_lease(
         now = sizer.want() if sizer else want
         return now._replace(size=leftovers.at_least(now.size)) if leftovers else now
 
-    Wait(lease, wanted(), timeout, caller, selection.passed_over, wanted).until_granted()
+    try:
+        Wait(lease, wanted(), timeout, caller, selection.passed_over, wanted).until_granted()
+    except (AcquireTimeoutError, KeyboardInterrupt) as error:
+        if caller.frame and not selection.parent:
+            PROCESS.record_wait_given_up(caller.asked_at, request.label, error)
+        raise
     return lease, sizer
 
 
@@ -337,6 +354,8 @@ class Session:
         def enter(timeout: float) -> None:
             self._check_live()
             self._grant.nesting.enter(self._grant.claim.size, frame)
+            if self._grant.nesting.ends_with_a_block:  # `__exit__` will be told how it ends.
+                self._grant.stop_exit_watch()
 
         if not PROCESS.unless_resizing(enter):
             enter(0)

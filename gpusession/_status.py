@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from . import _attention
 from ._core import accounting, queue
 from ._core.durations import show_duration
 from ._core.model import Card, Holder, Lease, Snapshot, Waiter
@@ -16,8 +16,8 @@ from ._core.sizes import show
 from ._core.text import Table
 from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
-from ._history import queues
-from ._history.store import Store
+from ._store import queues, unstarted_tasks
+from ._store.database import Store
 from .errors import GpuSessionError
 
 
@@ -104,9 +104,11 @@ class Status:
     queued_tasks: int | None = 0
     #: Whether some of those jobs have lost their runner.
     stalled: bool = False
+    #: What needs you, such as a parked job whose launcher has died, with the command that mends it.
+    notices: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain dictionaries and lists."""
+        """Returns the same as plain dictionaries and lists."""
         return asdict(self, dict_factory=_with_lists)
 
     def __repr__(self) -> str:
@@ -127,8 +129,8 @@ class Status:
                 e.label,
                 e.pid,
                 show_duration(e.age),
-                amount(e.used) + " (over)" * bool(e.over),
-                amount(e.memory),
+                f"{amount(e.used)} (over)" if e.over else amount(e.used),
+                "parked" if e.parked_seconds is not None else amount(e.memory),
                 remarks(e),
             )
             for g in self.gpus
@@ -168,14 +170,12 @@ def warnings(machine: Status) -> list[str]:
             f"Nothing can be granted, since {machine.locked_by} keeps the ledger's lock. It is "
             "stopped or hung: resume or end it."
         )
-    if machine.stalled:
-        found.append("Your queue has stalled. `gpusession wait` starts it again.")
-    return found
+    return [*found, *machine.notices]
 
 
 def backlog(machine: Status) -> list[str]:
     counts = {"submitted job": machine.queued_jobs, "Executor task": machine.queued_tasks}
-    parts = [f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n]
+    parts = [f"1 {noun}" if n == 1 else f"{n} {noun}s" for noun, n in counts.items() if n]
     return [f"You have {' and '.join(parts)} still to start."] if parts else []
 
 
@@ -184,31 +184,40 @@ def amount(nbytes: int | None) -> str:
 
 
 def status() -> Status:
-    """Every GPU, with its leases, and the queue. It never waits, and never holds up a claim."""
+    """Returns every GPU with its leases, and the waiters. It never holds up a claim."""
     try:
         machine = Machine()
     except Unavailable as failure:
         raise failure.error from None
     snapshot, _ = machine.glance(machine.uuids)
     rooms = accounting.rooms(snapshot)
-    return Status(
+    found = Status(
         tuple(_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards),
         tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
         machine.simulated,
         machine.ledger.location.path,
         machine.ledger.stuck_holder(),
-        *_backlog(machine),
     )
+    return _with_own_jobs(found)
 
 
-def _backlog(machine: Machine) -> tuple[int | None, int | None, bool]:
-    with suppress(GpuSessionError, OSError):
-        store, ledger = Store(patience=1), machine.ledger.location.path
-        counts = queues.queued(store) if store.exists() else {}
-        jobs = sum(count for queue, count in counts.items() if queue.ledger == ledger)
-        stalled = jobs > 0 and any(queue.ledger == ledger for queue in queues.stalled(store))
-        return jobs, queues.sweep_tasks(store.folder), stalled
-    return None, None, False
+def _with_own_jobs(found: Status) -> Status:
+    """Adds what the user's own store knows."""
+    try:
+        store = Store(timeout=1)
+        tasks = unstarted_tasks.total(store.folder)
+        if not store.exists():
+            return replace(found, queued_tasks=tasks)
+        counts = store.read(queues.queued_counts)
+        return replace(
+            found,
+            queued_jobs=sum(n for queue, n in counts.items() if queue.ledger == found.ledger),
+            queued_tasks=tasks,
+            stalled=any(queue.ledger == found.ledger for queue in queues.stalled(store)),
+            notices=tuple(_attention.notices(store)),
+        )
+    except (GpuSessionError, OSError):
+        return replace(found, queued_jobs=None, queued_tasks=None)
 
 
 def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuStatus:
@@ -307,9 +316,9 @@ def _parked(card: Card, snapshot: Snapshot) -> Iterator[LeaseStatus]:
 
 def _waiter(waiter: Waiter) -> WaiterStatus:
     holder, age = waiter.holder, max(0.0, time.time() - waiter.arrival / 1e9)
-    request = (
-        describe(waiter.want.size, waiter.want.count) + " to come back" * waiter.want.returning
-    )
+    request = describe(waiter.want.size, waiter.want.count)
+    if waiter.want.returning:
+        request += " to come back"
     return WaiterStatus(
         holder.pid,
         holder.user,

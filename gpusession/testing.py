@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ._gpu import simulation
-from ._history.folder import STATE_VARIABLE
 from ._ledger import location
 from ._session import current
+from ._store.folder import STATE_VARIABLE
 from .errors import InvalidRequestError
 
 __all__ = ["simulate"]

@@ -47,8 +47,8 @@ def stand_down() -> None:
 
 if os.environ.get("GPUSESSION_JOB"):
     __import__("_gpusession_tracing").allow_here_and_in_forks()
-    _listen = '"measure": true' in os.environ["GPUSESSION_CAP"]
+    _is_auto = '"measure": true' in os.environ["GPUSESSION_CAP"]
     _reports = __import__("_gpusession_reports")
-    _reports.at_exit(_reports.LastWords(listen=_listen).report, in_forks=_listen)
+    _reports.at_exit(_reports.ErrorReporter(reads_stderr=_is_auto).report, in_forks=_is_auto)
 _watcher = _ImportWatcher()
 sys.meta_path.insert(0, _watcher)

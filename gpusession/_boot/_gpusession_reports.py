@@ -15,12 +15,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+#: A job's processes find the path of its token here. It marks them, and takes their reports.
+JOB_VARIABLE = "GPUSESSION_JOB"
+#: Seconds. An error that was printed longer before the end did not cause it.
+JUST_BEFORE = 60
 _LONGEST = 20000
 _in_forks: list[Callable[[], None]] = []
 
 
 def at_exit(action: Callable[[], None], *, in_forks: bool) -> None:
-    """A forked worker of `multiprocessing` ends with `os._exit`, which runs no exit handlers."""
+    """Has *action* called when the process exits, and with *in_forks* when its forks do.
+
+    A forked worker of `multiprocessing` ends with `os._exit`, which runs no exit handlers.
+    """
     atexit.unregister(action)
     atexit.register(action)
     if in_forks and action not in _in_forks and hasattr(os, "register_at_fork"):
@@ -41,7 +48,7 @@ def _before_leaving(action: Callable[[], None]) -> None:
 
 
 def report(**fields: object) -> None:
-    path = os.environ.get("GPUSESSION_JOB")
+    path = os.environ.get(JOB_VARIABLE)
     if path:
         import json
 
@@ -53,7 +60,7 @@ def report(**fields: object) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    """An error and those that it was raised from, but not one that it merely followed."""
+    """Returns an error and those that it was raised from, but not one that it merely followed."""
     import traceback
 
     chain = [error]
@@ -63,22 +70,41 @@ def describe_error(error: BaseException) -> str:
     return "".join(line[:_LONGEST] for line in lines)
 
 
-class LastWords:
-    """The uncaught error. With *listen*, else the end of what Python has written to stderr, since
+class StderrTail:
+    """Keeps the end of what Python writes to stderr.
+
     Hydra and many scripts catch an error only to print it and exit.
     """
 
-    def __init__(self, *, listen: bool) -> None:
-        self.tail, self.written_at = "", 0.0
-        self._listens, self._began = listen, time.time()
-        if listen and sys.stderr is not None:
-            self._write = sys.stderr.write
-            sys.stderr.write = self._note  # type: ignore[method-assign]
+    def __init__(self) -> None:
+        self.text, self.written_at = "", 0.0
+        self._stream = sys.stderr
+        if self._stream is not None:
+            self._write = self._stream.write
+            self._stream.write = self._write_and_keep  # type: ignore[method-assign]
 
-    def _note(self, text: str) -> int:
+    def recent_text(self) -> str:
+        return self.text if time.time() - self.written_at < JUST_BEFORE else ""
+
+    def stop(self) -> None:
+        """Puts the stream's own method back, unless the program has since replaced ours."""
+        if self._stream is not None and self._stream.write == self._write_and_keep:
+            del self._stream.write
+            if self._stream.write != self._write:  # It had been replaced before we came.
+                self._stream.write = self._write  # type: ignore[method-assign]
+
+    def _write_and_keep(self, text: str) -> int:
         count = self._write(text)
-        self.tail, self.written_at = (self.tail + text)[-_LONGEST // 4 :], time.time()
+        self.text, self.written_at = (self.text + text)[-_LONGEST // 4 :], time.time()
         return count
+
+
+class ErrorReporter:
+    """Reports the uncaught error of this process. With *reads_stderr*, else its last output."""
+
+    def __init__(self, *, reads_stderr: bool) -> None:
+        self._stderr = StderrTail() if reads_stderr else None
+        self._began = time.time()
 
     def report(self) -> None:
         error = getattr(sys, "last_value", None)
@@ -87,5 +113,5 @@ class LastWords:
 
             text = "".join(traceback.format_exception(type(error), error, None))[-_LONGEST:]
             report(error=text, ending=describe_error(error))
-        elif self._listens:
-            report(stderr=self.tail, time=self.written_at, began=self._began)
+        elif self._stderr:
+            report(stderr=self._stderr.text, time=self._stderr.written_at, began=self._began)

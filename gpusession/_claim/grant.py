@@ -12,6 +12,7 @@ from .._core.sizes import Size
 from ..errors import GpuSessionError, IncompatibleError, NoGpuError
 from . import guards, selecting
 from .caller import Caller
+from .exit_watch import ExitWatch
 from .lease import HeldLease
 from .nesting import Hold, Nesting, Use, use_at
 from .resolving import Claim, all_there_is, check_size_is_known, on_assigned_gpus, scheduled
@@ -35,6 +36,7 @@ class Grant:
         self.asked_at = 0.0
         self.error: BaseException | None = None
         self.is_ended_by_exit = False
+        self.exit_watch: ExitWatch | None = None
         #: The size that ``mem="auto"`` has chosen, if it could have given more.
         self.chosen_short_of_most: Size | None = None
         #: An interactive Python keeps its latest error, and this one is older than the session.
@@ -46,6 +48,11 @@ class Grant:
     def could_have_more(self) -> bool:
         """A job that has set its own size since would only set it again."""
         return self.claim.size == self.chosen_short_of_most
+
+    def stop_exit_watch(self) -> None:
+        if self.exit_watch:
+            self.exit_watch.stop()
+            self.exit_watch = None
 
     def put_in_force(self) -> bool:
         """Make the pin and the caps agree with the lease. False if they did already."""

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
 
 from .._caps import driver
 from .._caps.caps import Caps
@@ -62,15 +61,10 @@ class HeldLease:
         """Whoever has these keeps the lease alive."""
         return self.entry.descriptors if self.entry else []
 
-    def summary(self) -> dict[str, Any]:
-        """What the history keeps of it."""
-        return {
-            "label": self.holder.label,
-            "gpus": [card.index for card in self.cards],
-            "memory": min(part.budget for part in self.record.parts.values()),
-            "peak": None if self.machine.simulated else self.meter.need(),
-            "simulated": self.machine.simulated,
-        }
+    @property
+    def budget(self) -> int:
+        """The smallest of its budgets, if it has several GPUs."""
+        return min(part.budget for part in self.record.parts.values())
 
     def accept(
         self,

@@ -56,6 +56,11 @@ class Nesting:
     def is_over(self) -> bool:
         return not self._plain and not self._blocks
 
+    @property
+    def ends_with_a_block(self) -> bool:
+        """Whether ``with`` blocks alone hold the session, so that the last one will end it."""
+        return not self._plain
+
     def other_threads(self) -> set[threading.Thread]:
         holders = {*self._plain, *(block.thread for block in list(self._blocks))}
         return {thread for thread in holders if thread.is_alive()} - {threading.current_thread()}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _schedulers
+from .._boot._gpusession_reports import JOB_VARIABLE
 from .._caps import console, driver
 from .._caps.caps import PLAN_VARIABLE, Caps, Plan
 from .._caps.import_hook import ImportHook, real_module
@@ -125,8 +126,8 @@ class Pin:
 
 
 def unpinned(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment without any lease, pin or cap that a session above has put into it."""
-    env: dict[str, str | None] = dict(environment)
+    """Returns the environment without the lease, pin, caps and token of any job above."""
+    env: dict[str, str | None] = {**environment, JOB_VARIABLE: None}
     if _OUTER_VARIABLE in env:
         for name, (before, ours) in _outer(env[_OUTER_VARIABLE]).items():
             env[name] = before if env.get(name) == ours else env.get(name)

@@ -125,6 +125,16 @@ class Process:
             self._leave(state)
             raise
 
+    @property
+    def lease_id(self) -> str | None:
+        """The id of the lease that this process holds, or of the record of what is left of it."""
+        lease = self.state.lease
+        return lease.record.id if lease else None
+
+    def record_wait_given_up(self, asked_at: float, label: str | None, why: BaseException) -> None:
+        with suppress(ImportError):  # As after a process has changed its user.
+            self._session_log().gave_up(asked_at, label, why)
+
     def keep_off_the_driver(self, gpus: list[str] | None) -> None:
         """From its return until a call with None, no thread of ours calls CUDA."""
         driver.parked = gpus
@@ -150,6 +160,8 @@ class Process:
                 descriptors.drop_inherited()
                 threads.forget_inherited()
                 self.pin.inherit()
+                if self.state.grant:
+                    self.state.grant.stop_exit_watch()
                 self._start_afresh()
             threads.resume_all()
         finally:
@@ -229,6 +241,7 @@ class Process:
             with suppress(ImportError):  # As after a process has changed its user.
                 self._session_log().ended(grant, grant.lease, error)
         grant.is_recorded, grant.error = False, None
+        grant.stop_exit_watch()
 
     def _at_exit(self) -> None:
         """The lease is left to end with the process, since its memory is in use until then."""

@@ -1,15 +1,22 @@
 """This process's own sessions in the history. Nothing here runs before or during a grant."""
 
+import sys
 import time
-from typing import Any
 
-from .._history.record import Record, finish_all, process_fields, tolerated
+from .._boot._gpusession_reports import describe_error
+from .._core.lifecycle import Ending, Kind, Stop, error_line
+from .._core.out_of_memory import last_error
+from .._core.text import LONGEST_LABEL
 from .._os.files import current_folder
+from .._store.jobs import LeaseFigures
+from .._store.recorder import Recorder, tolerated, write_together
+from .._store.transitions import NewJob
+from ..errors import AcquireTimeoutError
 from .caller import program_name
+from .endings import ending_of, figures_of, memory_sample, ran_out_of_memory
 from .error_note import likely_cause
 from .grant import Grant
 from .lease import HeldLease
-from .lessons import lesson_of, listen, outcome_of
 from .notice import ipython
 
 #: A loop may make sessions faster than a disk takes them. Beyond this many in a second, they are
@@ -19,76 +26,105 @@ _BURST = 20
 
 class SessionLog:
     def __init__(self) -> None:
+        #: The live session, once it has lasted long enough to be recorded before its end.
         self._grant: Grant | None = None
-        self._record: Record | None = None
-        self._saved: object = None
+        self._recorder: Recorder | None = None
+        self._is_parked = False
+        self._saved: LeaseFigures | None = None
         self._saved_at = 0.0
-        self._unwritten: list[Record] = []
-        self._recent: list[float] = []
+        #: The latest session that has ended. Ctrl-C can make a release repeat its steps.
+        self._ended: int | None = None
+        self._unwritten: list[Recorder] = []
+        self._recent_writes: list[float] = []
 
     def keep_up(self, grant: Grant, lease: HeldLease) -> None:
-        """Called once a second while the session is live."""
-        record, now = self._record_of(grant, lease), time.monotonic()
-        state = "parked" if lease.record.parked else "running"
-        if self._saved is None or state != record.fields["state"]:
-            parks = record.fields.get("parks", 0) + (state == "parked")
-            record.save(state=state, parks=parks, **process_fields(lease.holder.pid))
-        elif self._saved != lease.summary() and now - self._saved_at > 10:
-            record.save(state=state, **lease.summary())
-        else:
-            record.touch()
-            return
-        self._saved, self._saved_at = lease.summary(), now
+        """Records a live session. It is called once a second."""
+        figures, now = figures_of(lease), time.monotonic()
+        if self._recorder is None or grant is not self._grant:
+            self._grant, self._is_parked = grant, False
+            self._recorder = _new_recorder(grant.asked_at, lease.holder.label)
+            self._recorder.start_attempt(figures, lease.holder.pid, at=lease.record.since)
+            self._saved, self._saved_at = figures, now
+        recorder, is_parked = self._recorder, lease.record.parked is not None
+        if is_parked and not self._is_parked:
+            recorder.park(note=None)
+        elif self._is_parked and not is_parked:
+            recorder.unpark()
+        elif figures != self._saved and now - self._saved_at > 10:
+            recorder.note_figures(figures)
+            self._saved, self._saved_at = figures, now
+        self._is_parked = is_parked
+        recorder.touch()
 
     def ended(self, grant: Grant, lease: HeldLease, error: BaseException | None) -> None:
-        record, now = self._record_of(grant, lease), time.monotonic()
-        if grant.is_ended_by_exit and grant.claim.request.auto:
-            error = error or listen().error()
-        record.fields |= {"ended": time.time(), **lease.summary(), **_outcome(error, lease)}
-        record.lesson = lesson_of(grant, outcome := outcome_of(error, grant))
-        if outcome == "out_of_memory" and ipython() is None:
-            record.fields |= {"state": "failed", "cause": "own_out_of_memory"}
-        if record not in self._unwritten:
-            self._unwritten.append(record)
-        self._recent = [when for when in self._recent if now - when < 1]
-        if record.token or grant.claim.request.auto or len(self._recent) < _BURST:
-            self._recent.append(now)
-            self.flush()
+        """Records the end of a session, which *error* has caused if it is not None."""
+        if self._ended != hash((id(grant), grant.asked_at)):
+            figures, ending = figures_of(lease), _ending(grant, lease, error)
+            recorder = self._recorder if grant is self._grant else None
+            if recorder is None:
+                recorder = _new_recorder(grant.asked_at, lease.holder.label)
+                recorder.start_attempt_later(figures, at=lease.record.since)
+            recorder.conclude_later(ending, figures, memory_sample(grant, ending))
+            self._ended = hash((id(grant), grant.asked_at))
+            self._unwritten.append(recorder)
+        is_urgent = grant is self._grant or grant.claim.request.auto
+        self._grant = self._recorder = None
+        self._write(is_urgent=is_urgent)
+
+    def gave_up(self, asked_at: float, label: str | None, error: BaseException) -> None:
+        """Records a wait that a time-out or Ctrl-C has ended."""
+        ending = Ending(stop=Stop.CTRL_C)
+        if isinstance(error, AcquireTimeoutError):
+            ending = Ending(stop=Stop.WAIT_TIMEOUT, note=error.problem)
+        recorder = _new_recorder(asked_at, label or program_name()[:LONGEST_LABEL])
+        recorder.conclude_later(ending)
+        self._unwritten.append(recorder)
+        self._write(is_urgent=False)
 
     def flush(self) -> None:
-        if self._unwritten:
-            finish_all(self._unwritten)
-        self._unwritten, self._grant = [], None
+        write_together(self._unwritten)
+        self._unwritten = []
 
-    def _record_of(self, grant: Grant, lease: HeldLease) -> Record:
-        if self._record is None or grant is not self._grant:
-            self._saved = None
-            self._record = Record(
-                kind="session",
-                command=program_name(),
-                folder=current_folder(),
-                submitted=grant.asked_at,
-                started=lease.record.since,
-                attempts=1,
-                **lease.summary(),
-            )
-            self._grant = grant
-        return self._record
+    def _write(self, *, is_urgent: bool) -> None:
+        now = time.monotonic()
+        self._recent_writes = [when for when in self._recent_writes if now - when < 1]
+        if is_urgent or len(self._recent_writes) < _BURST:
+            self._recent_writes.append(now)
+            self.flush()
 
 
-def _outcome(error: BaseException | None, lease: HeldLease) -> dict[str, Any]:
-    if isinstance(error, SystemExit):
-        code = error.code or 0
-        return {"state": "failed" if code else "done", "exit": code if type(code) is int else 1}
-    if isinstance(error, KeyboardInterrupt):
-        return {"state": "cancelled"}
-    if not isinstance(error, Exception):
-        return {"state": "done"}
-    cause = None
-    with tolerated():
-        cause = likely_cause(error, lease)
-    return {
-        "state": "failed",
-        "cause": cause and cause.cause,
-        "note": f"It raised {type(error).__name__}.",
-    }
+def _new_recorder(asked_at: float, label: str | None) -> Recorder:
+    return Recorder(NewJob(Kind.SESSION, asked_at, label, program_name(), current_folder()))
+
+
+def _ending(grant: Grant, lease: HeldLease, error: BaseException | None) -> Ending:
+    if error is None and grant.is_ended_by_exit and ipython() is None:
+        return _ending_at_exit(grant)
+    ending = ending_of(error, grant)
+    if error is None and ipython() is not None:
+        # A notebook goes on after an error. Its session has not failed, but the next needs more.
+        latest = getattr(sys, "last_value", None)
+        if latest and id(latest) != grant.earlier_error:
+            return ending._replace(out_of_memory=ran_out_of_memory(describe_error(latest), grant))
+    if isinstance(error, Exception):
+        with tolerated():
+            cause = likely_cause(error, lease)
+            return ending._replace(cause=cause.cause if cause else None)
+    return ending
+
+
+def _ending_at_exit(grant: Grant) -> Ending:
+    """Returns the ending of a script that is exiting, and has no uncaught exception."""
+    watch = grant.exit_watch
+    if watch is None:
+        return Ending()
+    if watch.has_run_to_its_end():
+        return Ending(0)
+    exit = watch.last_exit()
+    ending = ending_of(exit, grant) if exit else Ending()
+    if watch.stderr and ending.code != 0:
+        # Hydra and many scripts catch an error only to print it and exit.
+        printed = last_error(watch.stderr.recent_text())
+        if ran_out_of_memory(printed, grant):
+            return ending._replace(error=error_line(printed), out_of_memory=True)
+    return ending

@@ -1,8 +1,8 @@
 """The ``gpusession`` command. Each subcommand is a module with `configure` and `execute`."""
 
 import argparse
+import errno
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,6 +10,7 @@ from typing import NoReturn
 from .. import __version__
 from .._caps import console
 from ..errors import GpuSessionError, InvalidRequestError
+from .output import discard_output, fail_writes_if_closed
 
 _COMMANDS = {
     "run": "claim, pin and cap a command",
@@ -20,7 +21,7 @@ _COMMANDS = {
     "park": "move a job's GPU memory to the host's, and stop it until `resume`",
     "resume": "bring a parked job back, ahead of all waiters",
     "history": "list your jobs and sessions, and how each one ended",
-    "status": "show the GPUs, their leases and the queue",
+    "status": "show the GPUs, their leases and who waits",
     "doctor": "examine the machine and an environment",
     "explain": "name the likely cause of a GPU error in a log",
     "spark-discover": "print the GPUs as Spark's resource JSON",
@@ -46,15 +47,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = parser.parse_args(arguments)
         assert module is not None
+        if options.name != "run":  # Its command is to find the descriptors as they are.
+            fail_writes_if_closed()
         code: int = module.execute(options)
-        sys.stdout and sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
         return code
     except GpuSessionError as error:
         console.say(str(error))
         return getattr(error, "code", getattr(module, "FAILURE", 2))
     except BrokenPipeError:  # As in `gpusession status | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_output()
         return 141
+    except OSError as error:
+        is_output = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
+        if is_output and error.filename is None and sys.stdout:
+            console.say(f"the output could not be written: {error.strerror}.")
+            discard_output()
+        else:
+            console.say(f"{error}.")
+        return getattr(module, "FAILURE", 2)
     except KeyboardInterrupt:
         from .._os.native import system
 

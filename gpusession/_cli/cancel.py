@@ -3,10 +3,10 @@
 import argparse
 
 from .._caps import console
-from .._history.store import Store
-from .._jobs import control
+from .._queue import control
+from .._store.database import Store
 from ..errors import InvalidRequestError
-from .history import say_if_stalled
+from .history import say_notices
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,5 +20,5 @@ def execute(options: argparse.Namespace) -> int:
     store = Store()
     for job in control.cancel(store, options.ids or None):
         console.say(f"job {job.id} had already ended ({job.state}).")
-    say_if_stalled(store)
+    say_notices(store)
     return 0

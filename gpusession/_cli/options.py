@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from .._jobs.spec import OPTIONS
+from .._launch.spec import OPTIONS
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,6 @@ def job_options(parsed: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(parsed, name) for name in OPTIONS if getattr(parsed, name) is not None}
 
 
-def command_words(parsed: argparse.Namespace) -> list[str]:
-    words: list[str] = parsed.command
-    return words[1:] if words[:1] == ["--"] else words
+def command_argv(parsed: argparse.Namespace) -> list[str]:
+    argv: list[str] = parsed.command
+    return argv[1:] if argv[:1] == ["--"] else argv

@@ -3,8 +3,8 @@
 import argparse
 
 from .._caps import console
-from .._history.store import Store
-from .._jobs import ordering
+from .._parking import by_hand
+from .._store.database import Store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if why := ordering.park(Store(), options.id):
+    if why := by_hand.park(Store(), options.id):
         console.say(f"job {options.id} is not parked. {why}")
         return 1
     console.say(f"job {options.id} is parked until `gpusession resume {options.id}`.")

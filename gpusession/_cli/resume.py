@@ -3,9 +3,9 @@
 import argparse
 
 from .._caps import console
-from .._history import orders
-from .._history.store import Store
-from .._jobs import ordering
+from .._core.lifecycle import State
+from .._parking import by_hand, orders
+from .._store.database import Store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,10 +14,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     store = Store()
-    job = ordering.resume(store, options.id)
-    if job.state in ("running", "done"):
+    job = by_hand.resume(store, options.id)
+    if job.state in (State.RUNNING, State.DONE):
         console.say(f"job {job.id} is {job.state}.")
-    elif job.state == "parked" and orders.is_in_hand(store.folder, job.token or ""):
+    elif job.state is State.PARKED and orders.has_someone_in_charge(store.folder, job.token or ""):
         console.say(f"job {job.id} will run as soon as it has room, ahead of all waiters.")
     else:
         console.say(f"job {job.id} could not be resumed, and is {job.state}. {job.note or ''}")

@@ -4,12 +4,15 @@ import argparse
 import warnings
 
 from .._caps import console
-from .._jobs import command, spec
+from .._commands.run import run
+from .._core import lifecycle
+from .._launch.spec import parse_spec
+from .._os.files import current_folder
 from .._os.native import system
 from ..errors import InvalidRequestError
-from .options import add_job_options, command_words, job_options
+from .options import add_job_options, command_argv, job_options
 
-FAILURE = spec.FAILURE
+FAILURE = lifecycle.FAILURE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    if not (words := command_words(options)):
+    if not (argv := command_argv(options)):
         raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
     warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
-    return system.exit_as(command.run(spec.parse_spec(words, job_options(options))))
+    return system.exit_as(run(parse_spec(argv, job_options(options), current_folder())))

@@ -106,7 +106,11 @@ def _bar(gpu: GpuStatus, marks: str) -> Text:
 
 def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
     label = "(entry cannot be read)" if lease.pid is None else indent + (lease.label or "")
-    use = f"{amount(lease.used)} of {amount(lease.memory)}{' OVER' * bool(lease.over)}"
+    use = f"{amount(lease.used)} of {amount(lease.memory)}"
+    if lease.parked_seconds is not None:
+        use = "parked"
+    elif lease.over:
+        use += " OVER"
     yield from _row(
         lease.pid,
         lease.user or "",

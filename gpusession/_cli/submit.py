@@ -2,13 +2,18 @@
 
 import argparse
 
+from .._caps import console
 from .._core.request import parse_count
-from .._history.store import Store
-from .._jobs import jobs_file, submitting
-from .._jobs.control import this_queue
-from .._jobs.submitting import Command, Order
+from .._queue import jobs_file, submitting
+from .._queue.control import this_queue
+from .._queue.submitting import Command, Scheduling
+from .._store.database import Store
 from ..errors import InvalidRequestError
-from .options import add_job_options, command_words, job_options
+from .options import add_job_options, command_argv, job_options
+from .output import discard_output
+
+#: The largest number that the store can hold.
+_MOST_RUNNING = 2**63 - 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +31,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     this_queue()  # Where there can be no queue, that is the first thing to say.
-    words = command_words(options)
-    if [bool(words), options.file is not None, options.again is not None].count(True) != 1:
+    argv = command_argv(options)
+    if [bool(argv), options.file is not None, options.again is not None].count(True) != 1:
         raise InvalidRequestError(
             "Give exactly one of a command after `--`, --file and --again.",
             fix="See `gpusession submit --help`.",
         )
-    most = options.max_running
-    order = Order(
-        options.after or (),
-        options.next,
-        None if most is None else parse_count("--max-running", most),
-    )
+    scheduling = Scheduling(options.after or (), options.next, _max_running(options.max_running))
     if options.again is not None:
-        ids = submitting.again(Store(), options.again, job_options(options), order)
+        ids = submitting.again(Store(), options.again, job_options(options), scheduling)
     else:
-        shell = jobs_file.shell()
-        lines = () if words else jobs_file.read_commands(options.file)
-        commands = [Command.of_line(line, shell) for line in lines] or [Command.of_words(words)]
-        ids = submitting.submit(Store(), commands, job_options(options), order)
-    print(*ids, sep="\n")
+        commands = [Command.of_arguments(argv)] if argv else _commands_in(options.file)
+        ids = submitting.submit(Store(), commands, job_options(options), scheduling)
+    try:
+        print(*ids, sep="\n", flush=True)
+    except OSError:  # The exit code must not suggest that they are still to be submitted.
+        console.say(f"the jobs from {ids[0]} on are queued, but their ids could not be printed.")
+        discard_output()
     return 0
+
+
+def _max_running(given: int | None) -> int | None:
+    if given is None:
+        return None
+    if given > _MOST_RUNNING:
+        raise InvalidRequestError(
+            f"--max-running is too large: {given}.", fix="Leave it out for no limit."
+        )
+    return parse_count("--max-running", given)
+
+
+def _commands_in(path: str) -> list[Command]:
+    shell = jobs_file.shell()
+    return [Command.of_line(line, shell) for line in jobs_file.read_commands(path)]

@@ -3,8 +3,9 @@
 import argparse
 
 from .._caps import console
-from .._history.store import Store
-from .._jobs import control
+from .._core.lifecycle import State
+from .._queue import control
+from .._store.database import Store
 from .history import what_happened
 
 _MOST_NAMED = 20
@@ -16,7 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    unsuccessful = [job for job in control.wait(Store(), options.ids) if job.state != "done"]
+    unsuccessful = [
+        job for job in control.wait(Store(), options.ids) if job.state is not State.DONE
+    ]
     for job in unsuccessful[:_MOST_NAMED]:
         console.say(f"job {job.id}: {job.state}. {what_happened(job)}".rstrip())
     if len(unsuccessful) > _MOST_NAMED:

@@ -35,6 +35,11 @@ def show_duration(seconds: float | None) -> str:
     return f"{seconds // 1:.0f}s"
 
 
+def show_limit(seconds: float) -> str:
+    """Like `show_duration`, but a limit of under a minute keeps its fraction of a second."""
+    return f"{seconds:g}s" if seconds < 60 else show_duration(seconds)
+
+
 def _from_text(text: str) -> float:
     parts = re.findall(_PART, text)
     if re.fullmatch(f"(?:{_PART}){{1,4}}", text) and len({u for _, u in parts}) == len(parts):

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._boot import _gpusession_builds as builds
 from .._boot._gpusession_probe import LIBRARY
-from .._jobs.probe import Probe
+from .._launch.probe import Probe
 from .packages import installed
 from .report import Report
 
@@ -48,7 +48,7 @@ def examine(
         and not _is_inside(path, build["site"])
         and os.path.realpath(path) not in seen_paths
     ]
-    found = Probe(python, "--load", *rivals).answer(30).libraries if rivals else ()
+    found = Probe(python, "--load", *rivals).result(30).libraries if rivals else ()
     for kind, path, version in found:
         expected, source = _expected(build, kind)
         if (

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._boot import _gpusession_builds as builds
 from .._gpu.machine import Machine
-from .._jobs.probe import Probe
+from .._launch.probe import Probe
 from ..errors import InvalidRequestError
 from .report import Report
 
@@ -28,7 +28,7 @@ def examine(
 ) -> list[dict[str, Any]]:
     """Gives the builds that are worth a trial."""
     try:
-        answer = Probe(python).answer(timeout)
+        answer = Probe(python).result(timeout)
     except OSError as error:
         problem = f"--python {python!r} cannot be run: {error.strerror}."
         raise InvalidRequestError(problem, fix="Give the path of a Python interpreter.") from error

@@ -14,7 +14,7 @@ from .._core.sizes import LEAST_BUDGET, WHOLE, show
 from .._gpu.machine import Machine
 from .._gpu.nvml import Unavailable
 from .._ledger import location
-from .._parking import obstacles
+from .._parking import checks
 from ..errors import GpuSessionError
 from .report import Report
 
@@ -123,7 +123,7 @@ def _cards(report: Report, machine: Machine, visible: Sequence[Card]) -> bool:
         )
         if card not in visible:
             continue
-        why_not = obstacles.of_machine(machine, card)
+        why_not = checks.of_machine(machine, card)
         report.facts.append(
             f"{title} " + (f"cannot park: {why_not}" if why_not else "can park jobs")
         )

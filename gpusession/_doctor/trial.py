@@ -8,7 +8,7 @@ from .._claim.notice import Notice
 from .._core.request import parse_request
 from .._core.text import inert
 from .._explain import explain
-from .._jobs.probe import Answer, Probe
+from .._launch.probe import Probe, ProbeResult
 from .._session import open_session
 from ..errors import AcquireTimeoutError, GpuSessionError, IncompatibleError
 from . import libraries
@@ -22,7 +22,7 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
     request = parse_request("1536MiB", timeout=1, label="gpusession doctor")
     try:
         with open_session(request._replace(builds=(build,)), Caller(Notice(silent=True))) as dev:
-            answer = Probe(python, build["name"]).answer(timeout)
+            answer = Probe(python, build["name"]).result(timeout)
     except GpuSessionError as error:
         causes = {reason.cause for reason in error.reasons}
         cause = "exclusive_mode" if causes == {"exclusive"} else "gpu_contention"
@@ -59,7 +59,7 @@ def run(report: Report, python: str, build: dict[str, Any], timeout: float) -> N
         )
 
 
-def _how(answer: Answer) -> str:
+def _how(answer: ProbeResult) -> str:
     if answer.result is not None:
         return f"gave {answer.result}, not {_RIGHT}."
     lines = answer.output.splitlines()

@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import subprocess
 import sys
 import time
 import zlib
@@ -11,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from .._caps import driver
 from .._core.sizes import MiB
+from .._os import helper
 from .._os.descriptors import Descriptor
 from .._os.native import system
 from ..errors import IncompatibleError, ReselectionError
@@ -129,11 +129,7 @@ def _start_supervisor(folder: str, uuids: Sequence[str]) -> None:
         driver.MPS_PIPES: folder,
         "CUDA_MPS_LOG_DIRECTORY": folder,
     }
-    null = subprocess.DEVNULL
-    command = [sys.executable, "-I", "-S", supervisor.__file__, folder]
-    subprocess.run(
-        command, env=env, cwd="/", stdin=null, stdout=null, stderr=null, start_new_session=True
-    )
+    helper.start_detached("_gpu.mps_supervisor", [folder], env=env, only_path=())
 
 
 def unusable(why: str) -> IncompatibleError:

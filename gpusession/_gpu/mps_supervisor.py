@@ -1,7 +1,7 @@
 """A detached process that runs a private MPS daemon for as long as it has clients.
 
-Clients hold a shared lock on a file, which the kernel drops however they end. This file is run as a
-script, so it imports nothing of gpusession's.
+Clients hold a shared lock on a file, which the kernel drops however they end. Earlier releases run
+this file as a script, so it imports nothing of gpusession's.
 """
 
 import os
@@ -15,7 +15,7 @@ SUPERVISOR = "gpusession-steward"  # Other releases lock these two files as well
 
 
 def ask(pipes: str, command: str) -> str | None:
-    """The daemon's answer, or None if there is no daemon."""
+    """Returns the daemon's answer, or None if there is no daemon."""
     if not os.path.exists(os.path.join(pipes, "control")):
         return None
     env = {**os.environ, "CUDA_MPS_PIPE_DIRECTORY": pipes}
@@ -51,7 +51,7 @@ def _take(fd: int) -> bool:
     return True
 
 
-def _serve(folder: str) -> None:
+def serve(folder: str) -> None:
     own_lock = open_lock(folder, SUPERVISOR)
     for _ in range(10):  # A client may be testing the lock just now.
         if _take(own_lock):
@@ -78,4 +78,4 @@ def _serve(folder: str) -> None:
 
 
 if sys.platform != "win32" and __name__ == "__main__" and os.fork() == 0:
-    _serve(sys.argv[1])
+    serve(sys.argv[1])

@@ -1,15 +1,13 @@
 """NVML in another process. Once a process is locked for parking, its own calls to NVML block."""
 
 import os
-import pickle
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 from typing import Any
 
 from .._os import helper
-from .._os.descriptors import Descriptor
+from .._os.channel import Channel, Closed
 from ..errors import GpuSessionError
 from .nvml import Nvml, Unavailable
 
@@ -19,18 +17,21 @@ class Relay:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._channel: Descriptor | None = None
+        self._helper: helper.Helper | None = None
 
     def __call__(self, method: str, *arguments: object) -> Any:
         with self._lock:
             for _ in range(2):
                 try:
-                    return self._ask(method, arguments)
-                except BaseException as error:  # After Ctrl-C, its answer would go to another.
+                    result = self._ask(method, arguments)
+                except OSError:
+                    result = Closed()
+                except BaseException:  # After Ctrl-C, its result would go to another call.
                     self._end()
-                    if not isinstance(error, (OSError, EOFError)):
-                        raise
+                    raise
+                if not isinstance(result, Closed):
+                    return result
+                self._end()
         raise GpuSessionError("The process that reads the GPU for a parked session has failed.")
 
     def close(self) -> None:
@@ -38,30 +39,34 @@ class Relay:
             self._end()
 
     def _ask(self, method: str, arguments: tuple[object, ...]) -> Any:
-        channel = self._channel or self._start()
-        os.write(channel.fd, pickle.dumps((method, arguments)))
-        with open(channel.fd, "rb", closefd=False) as answers:
-            return pickle.load(answers)
-
-    def _start(self) -> Descriptor:
-        path = filter(os.path.isabs, sys.path)
-        self._channel, self._process = helper.start("_gpu.relay", path=path)
-        return self._channel
+        if self._helper is None:
+            self._helper = helper.start("_gpu.relay", only_path=filter(os.path.isabs, sys.path))
+        self._helper.channel.send((method, arguments))
+        return self._helper.channel.receive()
 
     def _end(self) -> None:
-        if self._channel:
-            self._channel.close()
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        self._channel = self._process = None
+        if self._helper:
+            self._helper.channel.close()
+            self._helper.process.kill()
+            self._helper.process.wait()
+        self._helper = None
+
+
+def serve(channel_fd: str) -> None:
+    _serve_on(Channel(int(channel_fd)))
 
 
 def main() -> None:
+    """A notebook of release 46dd17f starts this function. See `gpusession._jobs`."""
+    from .._jobs.old_channels import BarePickles
+
+    _serve_on(BarePickles())
+
+
+def _serve_on(channel: Channel) -> None:
     gpus = Nvml()
-    with suppress(EOFError, OSError, Unavailable), open(0, "wb", closefd=False) as answers:
+    with suppress(Unavailable):
         gpus.cards()
-        while True:
-            method, arguments = pickle.load(sys.stdin.buffer)
-            pickle.dump(getattr(gpus, method)(*arguments), answers)
-            answers.flush()
+        while not isinstance(call := channel.receive(), Closed):
+            method, arguments = call
+            channel.send(getattr(gpus, method)(*arguments))

@@ -23,10 +23,11 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from .._caps import console
-from .._jobs import preferences
-from .._jobs.executor import Executor
-from .._jobs.naming import Alias
-from .._jobs.remote import dumps_for_launcher
+from .._claim.endings import exit_code_of
+from .._executor.executor import Executor
+from .._executor.naming import Alias
+from . import _preferences as preferences
+from ._remote import dumps_for_launcher
 
 __all__: list[str] = []
 
@@ -99,7 +100,7 @@ def _run(
     setup_globals()
     preferences.adopt(settings)
     job = run_job(
-        task_function=function,
+        task_function=_with_clean_exit_as_success(function),
         config=config,
         job_dir_key="hydra.sweep.dir",
         job_subdir_key="hydra.sweep.subdir",
@@ -117,6 +118,19 @@ def _run(
         console.warn(f"The job's result is replaced by None, since it cannot be pickled: {error}")
         job.return_value = None
         return dumps_for_launcher(job)
+
+
+def _with_clean_exit_as_success(function: TaskFunction) -> TaskFunction:
+    @functools.wraps(function)
+    def run(config: DictConfig) -> Any:
+        try:
+            return function(config)
+        except SystemExit as exit:
+            if exit_code_of(exit) != 0:
+                raise
+            return None
+
+    return run
 
 
 def _result(future: Future[bytes], config: DictConfig) -> JobReturn:

@@ -25,13 +25,13 @@ import optuna
 
 from .._core.durations import parse_duration
 from .._core.request import parse_count
-from .._jobs import preferences, remote
-from .._jobs.executor import Executor
-from .._jobs.messages import Channel, Message, Number
-from .._jobs.naming import Alias
-from .._jobs.remote import Pickled, Remote
-from .._jobs.worker import RemoteTraceback
+from .._executor.executor import Executor
+from .._executor.naming import Alias
+from .._executor.worker import RemoteTraceback
+from .._os.channel import Channel
 from ..errors import GpuSessionError, InvalidRequestError
+from . import _preferences as preferences, _remote as remote
+from ._remote import Pickled, Remote
 
 __all__ = ["optimize"]
 
@@ -89,7 +89,7 @@ class _Crash(GpuSessionError):
 
 
 @dataclass
-class _Outcome(Message):
+class _Outcome:
     """What the objective has returned, or its `optuna.TrialPruned`."""
 
     pickled: bytes
@@ -133,9 +133,10 @@ class _Search:
             listener.listen()
             stack.callback(self._stop)
             while True:
-                self._clear_up()
+                self._forget_finished()
                 waiting = sum(slot.thread is None for slot in self._slots.values())
-                for number in () if self._is_over else itertools.islice(numbers, _AHEAD - waiting):
+                wanted = 0 if self._is_over else _AHEAD - waiting
+                for number in itertools.islice(numbers, wanted):
                     run = functools.partial(_run_trial, pickled, settings, address, number)
                     self._slots[number] = _Slot(
                         pool.submit(Alias(run, self._objective, address + str(number)))
@@ -143,7 +144,7 @@ class _Search:
                 if not self._slots:
                     break
                 if select.select([listener], [], [], 0.05)[0]:
-                    self._welcome(Channel(listener.accept()[0].detach()))
+                    self._accept(Channel(listener.accept()[0].detach()))
         if self._errors:
             raise self._errors[0]
 
@@ -161,7 +162,7 @@ class _Search:
             if slot.thread:
                 slot.thread.join()
 
-    def _clear_up(self) -> None:
+    def _forget_finished(self) -> None:
         if self._is_over:
             self._stop()
         for number, slot in list(self._slots.items()):
@@ -170,11 +171,10 @@ class _Search:
                 if not slot.thread and not slot.future.cancelled():  # As after a refused request.
                     self._errors += filter(None, [slot.future.exception()])
 
-    def _welcome(self, channel: Channel) -> None:
-        hello = channel.hear()
-        slot = self._slots.get(hello.value or 0) if isinstance(hello, Number) else None
+    def _accept(self, channel: Channel) -> None:
+        slot = self._slots.get(channel.receive())  # A task first sends the number of its slot.
         if slot is None:
-            channel.descriptor.close()
+            channel.close()
             return
         slot.channels.put(channel)
         if slot.thread is None:
@@ -191,16 +191,16 @@ class _Search:
                 self._errors.append(error)
             self._notice_stop()
         while channel := slot.channels.get():  # One that was never served is told so by this.
-            channel.descriptor.close()
+            channel.close()
 
     def _serve(self, slot: _Slot, channels: ExitStack, trial: optuna.Trial) -> Any:
         staying = {"trial": trial, "study": self._study, "storage": trial.storage}
         while channel := self._unlocked(slot.channels.get):
             # The process keeps its lease until this closes, so the next trial sees its result.
-            channels.callback(channel.descriptor.close)
-            channel.tell(Number(trial.number))
-            while isinstance(message := self._unlocked(channel.hear), Pickled):
-                channel.tell(remote.answer(message, staying))
+            channels.callback(channel.close)
+            channel.send(trial.number)
+            while isinstance(message := self._unlocked(channel.receive), Pickled):
+                channel.send(remote.answer(message, staying))
             if isinstance(message, _Outcome):
                 self._crashes_in_a_row = 0
                 if isinstance(outcome := pickle.loads(message.pickled), optuna.TrialPruned):
@@ -259,8 +259,8 @@ def _run_trial(
         channel = Remote.connect(address)
     except OSError:  # The study has ended.
         return
-    channel.tell(Number(number))
-    if not isinstance(channel.hear(), Number):
+    channel.send(number)
+    if not isinstance(channel.receive(), int):
         return
     preferences.adopt(settings)
     try:
@@ -268,8 +268,8 @@ def _run_trial(
         outcome = list(map(_plain, value)) if isinstance(value, Sequence) else _plain(value)
     except optuna.TrialPruned as pruned:
         outcome = optuna.TrialPruned(str(pruned))
-    channel.tell(_Outcome(pickle.dumps(outcome)))
-    channel.hear()
+    channel.send(_Outcome(pickle.dumps(outcome)))
+    channel.receive()
 
 
 def _plain(value: Any) -> Any:

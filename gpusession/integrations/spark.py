@@ -17,9 +17,10 @@ import cloudpickle
 
 from .. import _schedulers
 from .._claim.process import PROCESS
-from .._jobs import packing
-from .._jobs.messages import Channel, Ended, Message, Ready, Surroundings
-from .._jobs.worker import Worker
+from .._executor.messages import ProcessSettings, Ready
+from .._executor.pickling import Packer
+from .._executor.worker import Worker
+from .._os.channel import Channel, Closed
 from .._schedulers.spark import AMOUNT, Spark
 from ..errors import GpuSessionError, InvalidRequestError
 
@@ -79,16 +80,19 @@ class _Task:
         """Yields whether the result is a stream, with the result if not; and then the stream."""
         sent = [_Pull(n) if isinstance(arg, Iterator) else arg for n, arg in enumerate(args)]
         arguments = self._function, sent, kwargs, self._amount, _state()
-        call = packing.Packer(_Pickler).pack(_serve, arguments, {})
-        worker, streams = Worker(Surroundings.now(PROCESS.pin.environment.without_changes())), False
+        call = Packer(_Pickler).pack(_serve, arguments, {})
+        worker, streams = (
+            Worker(ProcessSettings.now(PROCESS.pin.environment.without_changes())),
+            False,
+        )
         worker.begin(None)
         PROCESS.delegate = worker.child.pid
         try:
-            while not isinstance(message := worker.hear(), Ended):
+            while not isinstance(message := worker.receive(), Closed):
                 if isinstance(message, Ready):
                     worker.call(call, with_channel=True)
                 elif isinstance(message, _Pull):
-                    worker.channel.tell(_Items(_dumps(_batch(args[message.position]))))
+                    worker.channel.send(_Items(_dumps(_batch(args[message.position]))))
                 elif isinstance(message, _Items):
                     if not streams:
                         streams = True
@@ -104,22 +108,22 @@ class _Task:
 
 
 @dataclass
-class _Items(Message):
+class _Items:
     """A list of a stream's next items. A result that is a stream begins with an empty one."""
 
     pickled: bytes
 
 
 @dataclass
-class _Pull(Message):
+class _Pull:
     """Asks for more of an iterator, which stays in Spark's worker."""
 
     position: int
 
     def items(self, channel: Channel) -> Iterator[Any]:
         while True:
-            channel.tell(self)
-            answer = channel.hear()
+            channel.send(self)
+            answer = channel.receive()
             if not isinstance(answer, _Items):
                 raise GpuSessionError(
                     "The task's input cannot be read: Spark's worker has gone, or this is a fork.",
@@ -144,9 +148,9 @@ def _serve(
     result = function(*(a.items(channel) if isinstance(a, _Pull) else a for a in args), **kwargs)
     if not isinstance(result, Iterator):
         return result
-    channel.tell(_Items(pickle.dumps([])))
+    channel.send(_Items(pickle.dumps([])))
     for item in result:  # One at a time, since a generator may reuse what it has yielded.
-        channel.tell(_Items(cloudpickle.dumps([item])))
+        channel.send(_Items(cloudpickle.dumps([item])))
     return None
 
 

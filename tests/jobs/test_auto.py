@@ -11,7 +11,7 @@ import pytest
 from gpusession import InvalidRequestError
 from gpusession._core.request import parse_request
 from gpusession._core.sizing import with_margin
-from gpusession._jobs import naming
+from gpusession._launch import naming
 from testbed import capped
 from testbed.lab import eventually
 from testbed.standin import GiB, Gpu, MiB

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from gpusession import AcquireTimeoutError, Executor, InvalidRequestError, NoGpuError
-from gpusession._jobs.packing import Packer, unpack
+from gpusession._executor.pickling import Packer, unpack
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -337,7 +337,7 @@ with Executor(0.5) as pool:
 def test_a_fault_of_the_executor_itself_ends_every_future(build):
     lab = build(1)
     errors = lab.process()(f"""{START}
-from gpusession._jobs.worker import Worker
+from gpusession._executor.worker import Worker
 Worker.call = None
 with Executor(0.5) as pool:
     futures = [pool.submit(int) for _ in range(8)]
@@ -378,7 +378,7 @@ def test_the_workers_of_a_stopped_sweep_are_passed(build):
 
 STOP_AT_THE_GRANT = """
 import signal
-from gpusession._jobs.dispatcher import Dispatcher
+from gpusession._executor.dispatcher import Dispatcher
 begin_running = Dispatcher._begin_running
 def stop_first(*args):
     signal.raise_signal(signal.SIGSTOP)

@@ -28,7 +28,7 @@ def runners(lab):
     found = []
     for process in lab.detached():
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            forked = "_jobs.runner" in " ".join(process.cmdline())
+            forked = "_queue.runner" in " ".join(process.cmdline())
             found += [process] * (forked and os.getsid(process.pid) != process.pid)
     return found
 

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from gpusession._jobs import naming
+from gpusession._launch import naming
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -264,7 +264,7 @@ def test_a_job_that_leaves_its_gpu_is_named_and_strict_ends_it(build):
 
     strict = lab.process(prefix=(*RUN, "--strict", *stray))
     assert strict.start("cuda.context()").process.wait() == -signal.SIGTERM
-    assert "Ending it" in strict.said
+    assert "It is ended, as --strict asks" in strict.said
 
 
 def test_a_descendant_with_a_lease_of_its_own_has_not_strayed(build):

@@ -11,8 +11,8 @@ import sys
 import psutil
 import pytest
 
-from gpusession._jobs import naming
-from gpusession._jobs.jobs_file import read_commands
+from gpusession._launch import naming
+from gpusession._queue.jobs_file import read_commands
 from gpusession.errors import InvalidRequestError
 from testbed.lab import eventually, needs_root
 from testbed.standin import GiB

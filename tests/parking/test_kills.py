@@ -34,7 +34,7 @@ def check_resumed(lab, id, job):
     assert [lease["memory"] for lease in lab.leases()] == [20 * GiB]
 
 
-LAUNCHER, TRACER = ["_jobs.runner"], ["_parking.tracer_main"]
+LAUNCHER, TRACER = ["_queue.runner"], ["_parking.tracer_main"]
 
 
 @pytest.mark.parametrize("victims", [LAUNCHER, TRACER, LAUNCHER + TRACER], ids=str)

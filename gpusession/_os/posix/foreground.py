@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -21,9 +22,10 @@ _RELAYED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIG
 class Foreground:
     """The command shares our process group and terminal, so Ctrl-C, Ctrl-Z and debuggers work."""
 
-    def __init__(self, words: Sequence[str], keep_open: Sequence[int]) -> None:
-        #: Every signal that has come, and those that have yet to be passed on.
-        self.signals: set[int] = set()
+    def __init__(self, argv: Sequence[str], keep_open: Sequence[int]) -> None:
+        #: When each signal has last come, by the monotonic clock.
+        self.signals: dict[int, float] = {}
+        #: The signals that have yet to be passed on.
         self._received: list[int] = []
         self._canary: subprocess.Popen[bytes] | None = None
         self._relaying = True  # Signals are kept until there is a command to receive them.
@@ -33,7 +35,7 @@ class Foreground:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._handlers[number] = signal.signal(number, self._on_signal)
         undo_locale_coercion()
-        self.process = start_program(words, keep_open)
+        self.process = start_program(argv, keep_open)
         self._relaying = False
         self._relay()
         self._canary = _canary()
@@ -50,7 +52,7 @@ class Foreground:
             canary.communicate()
 
     def _on_signal(self, number: int, frame: object) -> None:
-        self.signals.add(number)
+        self.signals[number] = time.monotonic()
         self._received.append(number)
         self._relay()
 
@@ -68,10 +70,10 @@ class Foreground:
             self._relaying = False
 
     def _went_to_the_group(self, number: int) -> bool:
-        """Ctrl-C reaches the command by itself, and a second copy would cut its clean-up short.
+        """Returns whether the command has had this signal too, as it has Ctrl-C.
 
-        A signal does not say who else got it, so we see whether it killed the canary, which is
-        an idle process in the same group.
+        A second copy would cut its clean-up short. A signal does not say who else got it, so
+        we see whether it killed the canary, which is an idle process in the same group.
         """
         if self._canary is None:
             return False
@@ -87,28 +89,28 @@ class Foreground:
 
 
 def start_program(
-    words: Sequence[str], keep_open: Sequence[int], **options: Any
+    argv: Sequence[str], keep_open: Sequence[int], **options: Any
 ) -> subprocess.Popen[bytes]:
-    """As a shell would. Its descriptors stay open too, as for `<(...)`."""
+    """Starts a program as a shell would. It inherits our descriptors too, as `<(...)` needs."""
     # Out of the way of a script's own `exec 6>log`, but below 64. From there on Linux has to
     # enlarge the table of descriptors, which takes over 10 ms in a process with threads.
     copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 40) for fd in keep_open]
     if tracing.allow(0):  # This names nobody. It only shows whether the kernel has that rule.
         options["preexec_fn"] = tracing.allow
     try:
-        return subprocess.Popen(words, close_fds=False, **options)
+        return subprocess.Popen(argv, close_fds=False, **options)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-        script = shutil.which(words[0]) or words[0]  # With no `#!` line, a shell runs it itself.
-        return subprocess.Popen(["/bin/sh", script, *words[1:]], close_fds=False, **options)
+        script = shutil.which(argv[0]) or argv[0]  # With no `#!` line, a shell runs it itself.
+        return subprocess.Popen(["/bin/sh", script, *argv[1:]], close_fds=False, **options)
     finally:
         for fd in copies:
             os.close(fd)
 
 
 def undo_locale_coercion() -> None:
-    """Under the C locale Python sets LC_CTYPE for itself. The command must not inherit that."""
+    """Takes back the LC_CTYPE that Python sets under the C locale, so no command inherits it."""
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         given = dict(item.partition(b"=")[::2] for item in file.read().split(b"\0"))
         os.environb.pop(b"LC_CTYPE", None)
@@ -117,10 +119,10 @@ def undo_locale_coercion() -> None:
 
 
 def _canary() -> subprocess.Popen[bytes] | None:
-    """It ends with us, when its input does."""
+    """Starts an idle process in our group. It ends with us, when its input does."""
     null = subprocess.DEVNULL
     try:
-        words = ["/bin/sh", "-c", "ulimit -c 0; read line"]
-        return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=null, stderr=null)
+        argv = ["/bin/sh", "-c", "ulimit -c 0; read line"]
+        return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=null, stderr=null)
     except OSError:
         return None

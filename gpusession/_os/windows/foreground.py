@@ -4,6 +4,7 @@ import ctypes
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 from . import api, system
@@ -24,10 +25,11 @@ class Foreground:
         self._job = api.create_job(None, None)
         api.assign_to_job(self._job, api.CURRENT_PROCESS)
         self._limit(_MAY_BREAK_AWAY | _KILL_ON_CLOSE)
-        self.signals: set[int] = set()
+        #: When each signal has last come, by the monotonic clock.
+        self.signals: dict[int, float] = {}
         # Our exit would cut its clean-up short.
         self._handlers = {
-            number: signal.signal(number, lambda received, _: self.signals.add(received))
+            number: signal.signal(number, self._on_signal)
             for number in (signal.SIGINT, signal.SIGBREAK)
         }
         try:
@@ -42,6 +44,9 @@ class Foreground:
             signal.signal(number, handler)
         if self.process.poll() is not None:  # What it has left running is its own affair.
             self._limit(_MAY_BREAK_AWAY)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.signals[number] = time.monotonic()
 
     def _limit(self, flags: int) -> None:
         limits = api.JobLimits()

@@ -1,0 +1,44 @@
+"""What needs a person, and the command that mends it. `status`, `history` and `wait` say it."""
+
+from ._core.lifecycle import Kind, State
+from ._core.text import inert
+from ._parking import orders
+from ._parking.orders import Order
+from ._store import jobs, lost, queues
+from ._store.database import Store
+from ._store.queues import Queue
+
+
+def notices(store: Store) -> list[str]:
+    stalls = [describe_stall(queue, count) for queue, count in queues.stalled(store).items()]
+    return [*stalls, *about_jobs(store)]
+
+
+def about_jobs(store: Store) -> list[str]:
+    """Names the jobs that will not go on by themselves."""
+    found, folder = [], store.folder
+    for job in store.read(jobs.with_a_checkpoint):
+        token, resume = job.token or "", f"`gpusession resume {job.id}`"
+        if not orders.has_someone_in_charge(folder, token):
+            # A task dies with its launcher.
+            if job.kind is not Kind.TASK and lost.is_alive(folder, job):
+                found.append(
+                    f"Job {job.id} is parked, and its launcher has died. {resume} brings it back."
+                )
+        elif job.state is State.PARKED and orders.read(folder, token) is Order.PARK:
+            found.append(f"Job {job.id} stays parked until {resume}.")
+    blocked = store.read(jobs.unable_to_start)
+    if blocked:  # One fault of the machine holds up every batch alike.
+        why = " ".join((blocked[0].note or "").removeprefix(jobs.CANNOT_START).split())
+        found.append(f"Job {blocked[0].id} cannot start yet. {inert(why, None)}")
+    return found
+
+
+def describe_stall(queue: Queue, count: int) -> str:
+    queued = "1 queued job" if count == 1 else f"{count} queued jobs"
+    if queue.allocation:
+        return (
+            f"The queue of {queue.allocation} has stalled with {queued}. Inside it, "
+            "`gpusession wait` starts them. If it has ended, use `submit --again` and `cancel`."
+        )
+    return f"Your queue has stalled with {queued}. `gpusession wait` starts it again."

@@ -1,0 +1,101 @@
+"""``mem="auto"`` for one claim: asking the history, and keeping to what the GPUs can give."""
+
+from .._caps import console
+from .._core import accounting, placement, sizing
+from .._core.accounting import Room
+from .._core.model import Want
+from .._core.request import Identity, describe
+from .._core.sizes import LEAST_BUDGET, MiB, Size
+from .._core.sizing import Estimate
+from .._core.text import inert
+from .._store import memory_samples
+from .._store.database import Store
+from .._store.folder import StoreError
+from .grant import Grant
+from .lease import HeldLease
+
+#: A budget within this share of the most there is counts as all of it.
+_NEARLY_ALL = 0.97
+
+
+class Sizer:
+    """Chooses the size of one claim.
+
+    *default* is what the claim would get with no ``mem``, which is the most that it can have.
+    """
+
+    def __init__(
+        self, identity: Identity, too_little: int, default: Want, lease: HeldLease
+    ) -> None:
+        self._identity, self._too_little = identity, too_little
+        self._default, self._lease = default, lease
+        rooms = accounting.rooms(lease.machine.glance(default.gpus)[0], default.parent)
+        self._rooms = {uuid: rooms[uuid] for uuid in default.gpus if uuid in rooms}
+        self._limits = {uuid: self._limit(room) for uuid, room in self._rooms.items()}
+        self._most = min(sorted(self._limits.values())[-default.count :], default=0)
+        self._estimate: Estimate | None = None
+        self._takes_the_most = True
+
+    def want(self) -> Want:
+        """Returns what to ask for now. It reads the history anew, as a sibling may have ended."""
+        estimate, default = self._ask_history(), self._default
+        self._takes_the_most = estimate.whole or estimate.nbytes >= _NEARLY_ALL * self._most
+        if not self._takes_the_most:
+            return default._replace(size=Size(nbytes=estimate.nbytes))
+        least = _NEARLY_ALL * min(estimate.nbytes, self._most)
+        large = [uuid for uuid in default.gpus if self._limits.get(uuid, least) >= least]
+        shared = [uuid for uuid in large if uuid in self._rooms and self._owners(self._rooms[uuid])]
+        if len(large) - len(shared) < default.count and self._most >= LEAST_BUDGET:
+            return default._replace(size=Size(nbytes=self._most))
+        places = (
+            n for uuid, n in zip(default.gpus, default.preferences, strict=False) if uuid in large
+        )
+        return default._replace(gpus=tuple(large), preferences=tuple(places))
+
+    def conclude(self, grant: Grant) -> None:
+        """Notes in the grant whether there was more to have, and tells the user the size."""
+        given = min(self._limits.get(uuid, self._most) for uuid in self._lease.record.parts)
+        if not self._takes_the_most or given < _NEARLY_ALL * self._most:
+            grant.chosen_short_of_most = grant.claim.size
+        self._announce()
+
+    def _announce(self) -> None:
+        assert self._estimate is not None
+        record, why = self._lease.record, self._estimate.why
+        if self._takes_the_most and not self._estimate.whole:
+            why += ", and there is no more to have"
+        size = describe(record.size, len(record.parts))
+        if record.size.whole and record.parent:
+            size = "all of the inherited lease"
+        simulated = " (simulated)" if self._lease.machine.simulated else ""
+        name = inert(self._lease.holder.label or "")
+        console.say(f'mem="auto" gives {name} {size}{simulated}, since {why}.')
+
+    def _ask_history(self) -> Estimate:
+        try:
+            if self._lease.machine.simulated:
+                known = sizing.UNKNOWN._replace(why="nothing is measured on simulated GPUs")
+            else:
+                runs = Store(timeout=2).read(lambda db: memory_samples.of_job(db, self._identity))
+                known = sizing.estimate(*runs)
+        except (StoreError, TypeError) as error:
+            why = f"its history cannot be read. {getattr(error, 'problem', error)}".rstrip(".")
+            known = self._estimate or sizing.UNKNOWN._replace(why=why)
+        if self._too_little:
+            known = sizing.after_out_of_memory(self._too_little, known)
+        self._estimate = known
+        return known
+
+    def _limit(self, room: Room) -> int:
+        parents_use = room.outsiders if room.within else 0
+        most = placement.nominal(room, self._default.size)
+        return min(most, min(room.size, room.offer) - parents_use - self._owners(room)) // MiB * MiB
+
+    def _owners(self, room: Room) -> int:
+        """Returns what an executor's caller holds here, which will not be free before the task."""
+        owner = self._default.owner
+        return sum(
+            tenant.amount
+            for tenant in room.tenants
+            if tenant.lease.id == owner and not placement.is_idle_context(tenant)
+        )

@@ -1,0 +1,1 @@
+"""`Executor`, whose tasks each run in a fresh process under a lease of their own."""

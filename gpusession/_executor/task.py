@@ -1,0 +1,56 @@
+"""One task of an `Executor`, from its `submit` to its last attempt."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._core.lifecycle import Kind
+from .._core.request import Identity
+from .._store.recorder import Recorder
+from .._store.transitions import NewJob
+from .messages import ProcessSettings
+from .pickling import Chunk
+from .worker import Worker
+
+
+@dataclass(eq=False)
+class Task:
+    future: Future[Any]
+    name: str
+    label: str
+    identity: Identity
+    call: list[Chunk]
+    settings: ProcessSettings
+    #: When its wait for a GPU is over, by the monotonic clock.
+    deadline: float
+    submitted: float = field(default_factory=time.time)
+    #: While it waits: its worker, whether that was told to claim, and whether it stands in line.
+    worker: Worker | None = None
+    is_claiming: bool = False
+    is_in_line: bool = False
+    #: Whether its future has been set running, after which that cannot be cancelled.
+    has_begun: bool = False
+    #: The budget with which it last ran out of memory.
+    too_little: int = 0
+    _recorder: Recorder | None = None
+
+    @property
+    def recorder(self) -> Recorder:
+        """It is made on first use. Most of a long sweep's tasks are not in the store yet."""
+        if self._recorder is None:
+            job = NewJob(Kind.TASK, self.submitted, self.label, self.name, self.settings.folder)
+            self._recorder = Recorder(job)
+        return self._recorder
+
+    def begin(self) -> bool:
+        """Returns False if the future has been cancelled, or has been ended by the user."""
+        if self.future.done() and not self.future.cancelled():
+            return False
+        self.has_begun = self.has_begun or self.future.set_running_or_notify_cancel()
+        return self.has_begun
+
+    def take_worker(self) -> Worker | None:
+        worker, self.worker = self.worker, None
+        self.is_claiming = self.is_in_line = False
+        return worker

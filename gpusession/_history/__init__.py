@@ -1,1 +1,0 @@
-"""The user's own jobs, logs and history. See docs/store.md."""

@@ -1,0 +1,1 @@
+"""One attempt of a job: starting its process under a lease, watching it, and ending it."""

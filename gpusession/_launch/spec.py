@@ -1,0 +1,61 @@
+"""A command, with the options that `run` and `submit` share."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._core.lifecycle import CANNOT_RUN, NOT_FOUND
+from .._core.request import Request, parse_max_time, parse_request
+from ..errors import InvalidRequestError
+from . import command_checks, naming
+from .attempt import Limits
+
+#: As the command line gives them, and as the store keeps them. One that was not given is left out.
+OPTIONS = (
+    *("mem", "count", "devices", "model", "timeout", "label", "mps", "priority"),
+    *("strict", "max_time"),
+)
+
+
+class CannotRun(InvalidRequestError):
+    code = CANNOT_RUN
+
+
+class Spec(NamedTuple):
+    argv: list[str]
+    options: Mapping[str, Any]
+    request: Request
+    limits: Limits
+
+    def after_out_of_memory(self, budget: int) -> "Spec":
+        """Returns the spec of the next attempt, to which `--timeout` no longer applies."""
+        return self._replace(request=self.request._replace(too_little=budget, timeout=None))
+
+
+def parse_spec(
+    argv: list[str], options: Mapping[str, Any], folder: str | None, label: str | None = None
+) -> Spec:
+    """Checks the options of a command that is to run in *folder*."""
+    if unknown := sorted(options.keys() - set(OPTIONS)):
+        raise InvalidRequestError(
+            f"This job has the option {unknown[0]!r}, from a later release.",
+            fix="Upgrade gpusession in this environment.",
+        )
+    arguments = {
+        name: value for name, value in options.items() if name not in ("strict", "max_time")
+    }
+    arguments["label"] = options.get("label") or label or naming.label(argv)
+    limits = Limits(parse_max_time(options.get("max_time")), bool(options.get("strict")))
+    identity = naming.identity_of_command(argv, folder, options)
+    return Spec(argv, options, parse_request(**arguments)._replace(identity=identity), limits)
+
+
+def check_program(program: str) -> None:
+    """Raises if the program cannot be run, so that this is known before a wait of hours."""
+    if shutil.which(program) is None:
+        exists = os.path.dirname(program) and os.path.exists(program)
+        problem = "not executable" if exists else "command not found"
+        error = CannotRun(f"{program}: {problem}.{command_checks.hint(program)}")
+        error.code = CANNOT_RUN if exists else NOT_FOUND
+        raise error

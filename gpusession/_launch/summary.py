@@ -1,0 +1,40 @@
+"""What a command has used, and what to ask for next time."""
+
+import math
+
+from .._claim.endings import figures_of
+from .._claim.grant import Grant
+from .._core.sizes import GiB, allowance, show
+from .._core.sizing import with_margin
+from .._session import Session
+
+
+def describe_use(session: Session, grant: Grant, *, failed: bool) -> str:
+    """Returns the end of a command's last line."""
+    assert grant.lease is not None
+    usage, budget, lease = session.usage(), session.memory or 0, grant.lease
+    need = figures_of(lease).peak
+    gpus = f"GPU {','.join(str(gpu.index) for gpu in session.gpus)}"
+    if lease.watchdog.strayed_to is not None:
+        gpus += f" (it strayed to GPU {lease.watchdog.strayed_to})"
+    if need is None:
+        return f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
+    if need == 0:
+        return f"no use of {gpus} was seen"
+    most = min(reading.capacity for reading in lease.readings)
+    peak, held = f"peak {show(need)} of {show(budget)} on {gpus}", usage.peak or need
+    over = ", over the budget" if held > budget else ""
+    if grant.claim.request.auto:
+        return peak + over
+    if failed and budget - allowance(budget) < held <= budget:
+        if budget > most - 2 * GiB:
+            return f"{peak}, which is all that the card has"
+        return f"{peak}, at the cap; if it ran out of memory, {_advice(1.5 * budget, most)}"
+    return f"{peak}{over}; next time {_advice(with_margin(need), most)}"
+
+
+def _advice(nbytes: float, most: int) -> str:
+    gibibytes = math.ceil(2 * nbytes / GiB) / 2
+    if gibibytes * GiB > most - GiB:
+        return "leave out --mem, for a whole GPU"
+    return f"ask for --mem {gibibytes:g}G"

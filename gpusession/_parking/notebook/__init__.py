@@ -1,0 +1,1 @@
+"""Parking the session of a notebook while nobody uses it."""

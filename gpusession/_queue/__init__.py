@@ -1,0 +1,1 @@
+"""The job queue: `submit`, the runner and its supervisors, `wait` and `cancel`."""

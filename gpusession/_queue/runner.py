@@ -1,0 +1,285 @@
+"""The helper behind a job queue. It forks a supervisor for each job that is to stand in line.
+
+It keeps nothing that is not in the store, so it can be killed at any moment and started again.
+"""
+
+import json
+import math
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._core.backlog import Candidate, rank, to_stand_in_line
+from .._core.durations import parse_duration, show_limit
+from .._core.lifecycle import ENDED, FAILURE, Ending, State, Stop, describe_code
+from .._core.sizes import is_auto, parse_mem
+from .._launch.spec import OPTIONS
+from .._ledger.ledger import Ledger
+from .._os.descriptors import Descriptor
+from .._os.files import Location
+from .._store import jobs, queues, transitions
+from .._store.database import Database, Store
+from .._store.folder import StateFolder, StoreError
+from .._store.lost import notice_lost
+from .._store.queues import OWN_LOCK, Batch, Queue
+from ..errors import GpuSessionError
+from . import runner_lock, supervisor
+
+assert sys.platform != "win32"
+
+#: Seconds before a job is tried again whose supervisor has ended without starting it.
+_RETRY = 2.0
+#: A job that is past its `--timeout` gets this long for one try, as `--timeout 0` promises.
+_ONE_TRY = 3.0
+#: A job fails once this many of its supervisors have crashed before they could start it.
+_MOST_CRASHES = 3
+#: A supervisor that ends in any other way has crashed. These signals are somebody's doing.
+_ORDINARY_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
+
+
+def serve(state: str, ledger: str, allocation: str, *lock_fds: str) -> None:
+    """It is handed its own lock, and the one that all releases share if that was free."""
+    _reset_signals()
+    import filelock  # noqa: F401 (Each supervisor would otherwise import it for itself.)
+
+    store, queue = Store(StateFolder(state)), Queue(ledger, allocation)
+    locks = [Descriptor(int, fd) for fd in lock_fds]
+    for lock in locks:
+        os.set_inheritable(lock.fd, False)
+        lock.try_lock()  # It is ours already. This makes `close` unlock every copy of it.
+    runner = Runner(store, queue)
+    while True:
+        shared = locks[1] if len(locks) > 1 else runner_lock.take_over(store, queue)
+        if shared is None:
+            queue.wake_runner(store.folder)
+            return
+        runner.run()
+        shared.close()
+        locks[0].close()
+        # A `submit` may have found the lock taken just as the queue ran empty.
+        own = runner_lock.take(store, queue, OWN_LOCK) if runner.has_work() else None
+        if own is None:
+            return
+        locks = [own]
+
+
+def _reset_signals() -> None:
+    """Keeps jobs from inheriting what `nohup` or a shell's `&` has done to the first `submit`."""
+    left_alone = {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}
+    for number in signal.valid_signals() - left_alone:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+class _Survey(NamedTuple):
+    """The queue as it was in one transaction."""
+
+    #: The next job of each batch that nothing holds back.
+    candidates: list[Candidate]
+    #: The batches whose jobs will never start, each with the reason.
+    hopeless: dict[int, Ending]
+    #: The PIDs of the supervisors in line whose jobs are still queued.
+    still_queued: set[int]
+    #: Whether any job is queued, or runs and so may be queued again.
+    has_work: bool
+
+
+class Runner:
+    def __init__(self, store: Store, queue: Queue) -> None:
+        self._store, self._queue = store, queue
+        #: Every batch that has queued or running jobs, by its id; and the file that they came from.
+        self._batches: dict[int, Batch] = {}
+        self._inode: int | None = None
+        #: By PID, the supervisors whose jobs have not started yet.
+        self._in_line: dict[int, Candidate] = {}
+        #: By the job's id.
+        self._retry_at: dict[int, float] = {}
+        self._crashes: Counter[int] = Counter()
+        fifo = queue.file(store.folder, "fifo")
+        with suppress(FileExistsError):
+            os.mkfifo(fifo, 0o600)
+        os.chmod(fifo, 0o600)
+        self._wakeup = Descriptor(os.open, fifo, os.O_RDWR | os.O_NONBLOCK)
+
+    def has_work(self) -> bool:
+        return self._store.read(self._survey).has_work
+
+    def run(self) -> None:
+        """Blocks until every job has ended. It waits out a full disk, but not a damaged store."""
+        while True:
+            try:
+                if not self._step():
+                    return
+            except StoreError as error:
+                if not error.is_transient:
+                    raise
+                time.sleep(_RETRY)
+            if select.select([self._wakeup.fd], [], [], 1)[0]:
+                os.read(self._wakeup.fd, 65536)
+
+    def _step(self) -> bool:
+        """Brings the line up to date, and returns whether there is work left."""
+        self._reap()
+        notice_lost(self._store)
+        survey = self._store.read(self._survey)
+        while survey.hopeless:
+            self._end_hopeless(survey.hopeless)
+            survey = self._store.read(self._survey)
+
+        wanted = to_stand_in_line(survey.candidates)
+        newcomers = [
+            candidate
+            for candidate in wanted
+            if candidate not in self._in_line.values()
+            and time.monotonic() >= self._retry_at.get(candidate.job, 0)
+        ]
+        turns = self._turns(survey.still_queued) if newcomers else {}
+        for candidate in newcomers:
+            # It takes the place in line of a job that it goes ahead of.
+            passed = [turn for pid, turn in turns.items() if self._passes(candidate, pid, wanted)]
+            self._fork_supervisor(candidate, min(passed) - 1 if passed else 0)
+        # A supervisor whose job has started ignores the signal.
+        for pid in [pid for pid, candidate in self._in_line.items() if candidate not in wanted]:
+            del self._in_line[pid]
+            os.kill(pid, supervisor.WITHDRAW)
+        return survey.has_work
+
+    def _survey(self, db: Database) -> _Survey:
+        next_jobs, running = queues.next_jobs(db), queues.active_counts(db)
+        self._load_batches(db, [*next_jobs, *running])
+        ours = [batch for batch in self._batches.values() if self._is_ours(batch)]
+        waiting = [batch for batch in ours if batch.id in next_jobs]
+        awaited = {id for batch in waiting for id in batch.after}
+        states = jobs.states_of(db, awaited | {c.job for c in self._in_line.values()})
+
+        candidates, hopeless = [], {}
+        for batch in waiting:
+            is_free = all(states.get(id, State.DONE) is State.DONE for id in batch.after)
+            is_free = is_free and running.get(batch.id, 0) < (batch.max_running or math.inf)
+            try:
+                ending = _why_hopeless(batch, states, is_free=is_free)
+                if ending and queues.never_started(db, batch.id, limit=1):
+                    hopeless[batch.id] = ending
+                elif is_free:
+                    candidates.append(_candidate(batch, next_jobs[batch.id]))
+            except GpuSessionError as error:  # A later release has stored a value of its own.
+                if queues.never_started(db, batch.id, limit=1):
+                    note = f"It could not be started. {error}"
+                    hopeless[batch.id] = Ending(FAILURE, Stop.FAULT, note)
+        still_queued = {
+            pid for pid, c in self._in_line.items() if states.get(c.job) is State.QUEUED
+        }
+        return _Survey(candidates, hopeless, still_queued, bool(ours))
+
+    def _load_batches(self, db: Database, ids: list[int]) -> None:
+        inode = self._store.inode()
+        if inode != self._inode:  # A store that replaces a damaged one numbers its batches anew.
+            self._inode, self._batches = inode, {}
+        self._batches = {id: self._batches.get(id) or queues.batch(db, id) for id in sorted(ids)}
+
+    def _is_ours(self, batch: Batch) -> bool:
+        """A batch with an option that we do not know is left for the release that does."""
+        is_in_queue = (batch.ledger, batch.allocation) == self._queue
+        return is_in_queue and all(name in OPTIONS for name in batch.options)
+
+    def _end_hopeless(self, hopeless: Mapping[int, Ending]) -> None:
+        """Ends the unstarted jobs of these batches, and cancels all that were to follow them.
+
+        One pass is enough, since a job can only follow jobs of earlier batches.
+        """
+
+        def end(db: Database) -> None:
+            ended: set[int] = set()
+            for batch in self._batches.values():
+                ending = hopeless.get(batch.id)
+                if ending is None and (ids := ended.intersection(batch.after)):
+                    ending = _dependency_failed(min(ids))
+                if ending is not None and self._is_ours(batch):
+                    for key in queues.never_started(db, batch.id):
+                        transitions.end_wait(db, key, ending, time.time())
+                        ended.add(key.id)
+
+        self._store.write(end)
+
+    def _turns(self, pids: set[int]) -> dict[int, int]:
+        """Returns the place in the machine's line of each of these supervisors that has one."""
+        if pids:
+            with suppress(GpuSessionError):
+                waiters = Ledger(Location(self._queue.ledger)).read(()).waiters
+                return {w.holder.pid: w.turn for w in waiters if w.holder.pid in pids}
+        return {}
+
+    def _passes(self, newcomer: Candidate, pid: int, wanted: list[Candidate]) -> bool:
+        other = self._in_line[pid]
+        is_ahead = rank(newcomer) < rank(other) and newcomer.low == other.low
+        return is_ahead and (newcomer.next or other not in wanted)
+
+    def _fork_supervisor(self, candidate: Candidate, turn: int) -> None:
+        # The supervisor must not die of this signal before it has a handler, nor miss it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [supervisor.WITHDRAW])
+        try:
+            runner, pid = os.getpid(), os.fork()
+        except OSError:
+            self._retry_at[candidate.job] = time.monotonic() + _RETRY
+            return
+        if pid == 0:
+            code = 1
+            try:
+                supervisor.supervise(self._store, self._queue, candidate.job, runner, turn)
+                code = 0
+            except BaseException:
+                traceback.print_exc(file=sys.__stderr__)
+            finally:
+                os._exit(code)
+        self._in_line[pid] = candidate
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                if candidate := self._in_line.pop(pid, None):
+                    self._retry_at[candidate.job] = time.monotonic() + _RETRY
+                    if code not in _ORDINARY_ENDS:
+                        self._count_crash(candidate.job, code)
+
+    def _count_crash(self, id: int, code: int) -> None:
+        self._crashes[id] += 1
+        if self._crashes[id] < _MOST_CRASHES:
+            return
+        note = f"It could not be started, since its supervisor {describe_code(code)} each time."
+
+        def fail(db: Database) -> None:
+            for job in jobs.by_ids(db, jobs.states_of(db, [id])):
+                transitions.end_wait(db, job.key, Ending(FAILURE, Stop.FAULT, note), time.time())
+
+        self._store.write(fail)
+
+
+def _why_hopeless(batch: Batch, states: Mapping[int, State], *, is_free: bool) -> Ending | None:
+    """Returns how the batch's unstarted jobs end, if they can no longer start."""
+    for id in batch.after:
+        if states.get(id) in ENDED and states[id] is not State.DONE:
+            return _dependency_failed(id)
+    if batch.deadline and time.time() > batch.deadline + (_ONE_TRY if is_free else 0):
+        limit = show_limit(parse_duration("timeout", batch.options["timeout"]))
+        return Ending(stop=Stop.WAIT_TIMEOUT, note=f"It did not start within {limit}.")
+    return None
+
+
+def _dependency_failed(id: int) -> Ending:
+    return Ending(stop=Stop.DEPENDENCY, note=f"It was to follow job {id}, which did not succeed.")
+
+
+def _candidate(batch: Batch, job: int) -> Candidate:
+    options = batch.options
+    low = options.get("priority") == "low"
+    size = "auto" if is_auto(options.get("mem")) else parse_mem(options.get("mem"))
+    request = json.dumps([size, options.get("mps", False), low])
+    return Candidate(job, batch.id, request, batch.place, low, bool(batch.next))

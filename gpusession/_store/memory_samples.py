@@ -1,0 +1,50 @@
+"""What earlier attempts of each job have needed, for ``mem="auto"``."""
+
+import hashlib
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._core.request import Identity
+from .._core.sizing import Run
+from .database import Database, Store
+from .folder import StoreError
+
+_MOST_READ = 100
+
+
+class MemorySample(NamedTuple):
+    """What one attempt has shown of a job's need for memory."""
+
+    identity: Identity
+    run: Run
+
+
+def add(db: Database, sample: MemorySample) -> None:
+    job, arguments = _hashes(sample.identity)
+    fields = {"job": job, "arguments": arguments, "ended": time.time()}
+    db.insert("runs", fields | sample.run._asdict())
+
+
+def save_now(sample: MemorySample) -> None:
+    """Writes a sample while its lease stands, so that the waiters which its end wakes see it."""
+    with suppress(StoreError):  # The failure is reported when the job itself cannot be recorded.
+        Store(timeout=5).write(lambda db: add(db, sample))
+
+
+def of_job(db: Database, identity: Identity) -> tuple[list[Run], list[Run]]:
+    """Returns the job's runs with these very arguments, and all its runs; the newest first."""
+
+    def newest(column: str, value: str) -> list[Run]:
+        query = (
+            f"SELECT outcome, budget, peak FROM runs WHERE {column} = ? ORDER BY id DESC LIMIT ?"
+        )
+        return [Run(*row) for row in db.execute(query, value, _MOST_READ)]
+
+    job, arguments = _hashes(identity)
+    return newest("arguments", arguments), newest("job", job)
+
+
+def _hashes(identity: Identity) -> list[str]:
+    texts = ascii(identity.job), ascii(tuple(identity))
+    return [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
