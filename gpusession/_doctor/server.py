@@ -15,6 +15,7 @@ from .._gpu.machine import Machine
 from .._gpu.nvml import Unavailable
 from .._ledger import location
 from .._parking import checks
+from .._store.database import load_sqlite
 from ..errors import GpuSessionError
 from .report import Report
 
@@ -29,9 +30,10 @@ _SETTINGS = (
 
 
 def examine(report: Report) -> Machine | None:
-    """Gives the machine if a job could get a GPU on it."""
+    """Returns the machine if a job could get a GPU on it."""
     report.facts.append(f"gpusession {__version__} on {platform.platform()}")
     report.facts += [f"{name}={os.environ[name]!r}" for name in _SETTINGS if name in os.environ]
+    _sqlite(report)
     try:
         machine = Machine()
     except Unavailable as failure:
@@ -44,6 +46,14 @@ def examine(report: Report) -> Machine | None:
         report.facts.append(f"driver {machine.gpus.driver_version()}, for CUDA up to {cuda}")
     cards = machine.cards if machine.simulated else _visible(report, machine.cards)
     return machine if _ledger(report, machine) and _cards(report, machine, cards) else None
+
+
+def _sqlite(report: Report) -> None:
+    try:
+        load_sqlite()
+    except GpuSessionError as error:
+        evidence = f"{error.problem} Jobs run, but there is no history, queue or learned size."
+        report.add("not_gpu_setup", evidence, error.fix, error=False)
 
 
 def _no_driver(report: Report, failure: Unavailable) -> None:

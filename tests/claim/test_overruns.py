@@ -42,7 +42,7 @@ def test_run_warns_and_strict_ends_its_own_command_only(build):
     script = f"{sys.executable} -c '{GREEDY.format(600)}'; true"
     strict = lab.command("run", "--strict", "--mem", "4G", "sh", "-c", script)
     assert strict.returncode == -signal.SIGTERM
-    assert "Ending it" in strict.stderr
+    assert "It is ended, as --strict asks" in strict.stderr
     assert list(lab.machine.processes(0)) == [neighbour.pid]
 
 

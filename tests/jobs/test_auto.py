@@ -11,6 +11,7 @@ import pytest
 from gpusession import InvalidRequestError
 from gpusession._core.request import parse_request
 from gpusession._core.sizing import with_margin
+from gpusession._executor.naming import identity_of_call
 from gpusession._launch import naming
 from testbed import capped
 from testbed.lab import eventually
@@ -156,7 +157,7 @@ def test_a_task_that_waits_for_another_attempt_ends_with_ctrl_c(taught):
     assert not job.done(0.5)
     job.signal(signal.SIGINT)
     assert "Ctrl-C" in job.result()
-    assert [job["state"] for job in taught.history() if job["kind"] == "task"] == ["failed"]
+    assert [job["state"] for job in taught.history() if job["kind"] == "task"] == ["cancelled"]
 
 
 def test_a_job_that_is_queued_again_can_be_cancelled(taught):
@@ -239,7 +240,7 @@ def test_a_call_is_known_by_what_it_is_given():
 
     def known(width, data=b"ab"):
         arguments = [memoryview(data), {"tags": set("abc")}, lambda: Settings(width), Settings(1)]
-        return naming.identity_of_call(parse_request(), "/a", os.getcwd, arguments)
+        return identity_of_call(parse_request(), "/a", os.getcwd, arguments)
 
     assert known(1) == known(1, b"cd")
     assert len({known(1), known(2), known(1, b"abc"), *map(known, numpy.arange(2))}) == 5

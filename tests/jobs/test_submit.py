@@ -69,10 +69,8 @@ def test_a_job_runs_as_it_was_submitted_and_its_output_is_logged(lab):
     assert log[:2] == [f"{place}|hi|0|$(id); *|0027", "oops"]
     assert "exited with code 3" in log[2]
     waited = lab.command("wait", 1)
-    assert (waited.returncode, waited.stderr) == (
-        1,
-        "gpusession: job 1: failed. It exited with code 3.\n",
-    )
+    assert waited.returncode == 1
+    assert waited.stderr == "gpusession: job 1: failed. It exited with code 3. Its error: oops\n"
     [job] = lab.history()
     assert (job["folder"], job["exit"], job["gpus"], job["memory"]) == (str(place), 3, [0], 8 * GiB)
     assert job["submitted"] <= job["started"] <= job["ended"]
