@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import random
+import re
 import shlex
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from testbed.lab import eventually
 from testbed.standin import GiB
 
-from .conftest import Job
+from .conftest import Job, start_low
 
 
 def helpers(lab, which):
@@ -23,8 +24,13 @@ def helpers(lab, which):
     for process in lab.detached():
         with contextlib.suppress(psutil.Error):
             words = " ".join(process.cmdline())
-            found += [process] * any(f"gpusession.{name} import" in words for name in which)
+            if any(f"gpusession.{name} import" in words for name in which):
+                found.append(process)
     return found
+
+
+def tracer_of(pid):
+    return int(re.search(r"TracerPid:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def check_resumed(lab, id, job):
@@ -37,48 +43,37 @@ def check_resumed(lab, id, job):
 LAUNCHER, TRACER = ["_queue.runner"], ["_parking.tracer_main"]
 
 
+STEPS = [
+    (moment, command)
+    for command in ("Lock", "Checkpoint", "Restore", "Unlock")
+    for moment in ("before", "during", "after")
+]
+
+
+def quick_only(step):
+    marks = () if step == ("during", "Checkpoint") else pytest.mark.slow
+    return pytest.param(step, marks=marks, id=" ".join(step))
+
+
 @pytest.mark.parametrize("victims", [LAUNCHER, TRACER, LAUNCHER + TRACER], ids=str)
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
-)
-def test_a_kill_at_any_step(build, victims, seed):
-    lab = build(parking=0.15, yama=True)
+@pytest.mark.parametrize("step", list(map(quick_only, STEPS)))
+def test_a_kill_at_any_step(build, victims, step):
+    lab = build(yama=True)
     [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
     job.check_runs()
-    commands = lab.process(prelude="import os, time\nfrom gpusession._cli import main\n")
-    # Without the gate, the tracer could come and go between two of our looks.
-    commands.start(f"""
-        main(['park', '{id}'])
-        while not os.path.exists({str(gate := lab.folder / "gate")!r}):
-            time.sleep(0.01)
-        main(['resume', '{id}'])
-    """)
-    eventually(lambda: helpers(lab, TRACER))
-    gate.touch()
-    time.sleep(random.Random(seed).uniform(0, 0.6) if seed else 0.15)
-    for process in helpers(lab, victims):
+    lab.machine.stall(*step)
+    commands = lab.process(prelude="from gpusession._cli import main\n")
+    commands.start(f"main(['park', '{id}']); main(['resume', '{id}'])")
+    eventually(lambda: lab.machine.is_stalled)
+    commands.kill()
+    killed = helpers(lab, victims)
+    for process in killed:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    commands.kill()
-    time.sleep(0.5)
+    eventually(lambda: not set(killed) & set(lab.detached()))
+    lab.machine.go_on()
     if not lab.leases()[0]["memory"]:
         assert lab.machine.used(0) == 0
-    check_resumed(lab, id, job)
-
-
-@pytest.mark.slow
-def test_a_kill_of_both_between_the_lock_and_the_checkpoint(lab):
-    [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
-    job.check_runs()
-    lab.process(prelude="from gpusession._cli import main\n").start(f"main(['park', '{id}'])")
-    [tracer] = eventually(lambda: helpers(lab, TRACER))
-    tracer.suspend()
-    time.sleep(0.5)  # The launcher gives its first order.
-    (launcher := tracer.parent()).suspend()
-    tracer.resume()
-    time.sleep(1)
-    for process in (tracer, launcher):
-        process.kill()
     check_resumed(lab, id, job)
 
 
@@ -92,7 +87,8 @@ def test_a_parked_run_outlives_its_launcher_and_a_sigcont(lab):
     os.killpg(launcher.pid, signal.SIGCONT)
     urgent.kill()
     time.sleep(0.5)
-    assert (job.steps, lab.history()[0]["state"]) == (steps, "parked")
+    assert job.steps == steps
+    assert lab.history()[0]["state"] == "parked"
     check_resumed(lab, 1, job)
 
 
@@ -103,10 +99,11 @@ def test_run_under_a_shell_gets_no_hang_up_when_its_tracer_and_then_itself_are_k
     pid = shell(f"import subprocess; subprocess.Popen({words}, preexec_fn=os.setpgrp).pid")
     job.check_runs()
     lab.command("park", 1)
-    helpers(lab, TRACER)[0].kill()
-    time.sleep(3)
+    [first] = helpers(lab, TRACER)
+    first.kill()
+    eventually(lambda: tracer_of(lab.leases()[0]["pid"]) not in (0, first.pid))
     os.kill(pid, signal.SIGKILL)
-    time.sleep(0.5)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
     check_resumed(lab, 1, job)
     lab.command("cancel", 1)
 
@@ -142,5 +139,21 @@ def test_an_orphan_can_be_cancelled(lab):
     lab.command("park", id)
     for process in helpers(lab, LAUNCHER + TRACER):
         process.kill()
-    assert (lab.command("cancel", id).returncode, lab.states()[id]) == (0, "cancelled")
+    assert lab.command("cancel", id).returncode == 0
+    assert lab.states()[id] == "cancelled"
     eventually(lambda: not lab.detached() and not lab.leases())
+
+
+def test_every_command_names_an_orphan_and_how_to_bring_it_back(lab):
+    id = start_low(lab, job := Job(lab))
+    urgent = lab.colleague()
+    for process in helpers(lab, LAUNCHER):
+        process.kill()
+    urgent.kill()
+    advice = f"its launcher has died. `gpusession resume {id}` brings it back."
+    waiting = lab.process(prefix=("sh", "-c", f"exec {sys.executable} -m gpusession wait"))
+    eventually(lambda: advice in lab.command("history").stderr)
+    assert advice in " ".join(lab.command("status").stdout.split())
+    eventually(lambda: advice in waiting.said)
+    check_resumed(lab, id, job)
+    assert advice not in lab.command("history").stderr

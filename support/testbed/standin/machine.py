@@ -12,6 +12,8 @@ from .state import MAX_DEVICES, VARIABLE, State
 
 _MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _PIDS = {"host": 0, "hidden": 1, "foreign": 2}
+_COMMANDS = {"Lock": 2, "Checkpoint": 3, "Restore": 4, "Unlock": 5}
+_MOMENTS = {"before": 0, "during": 1, "after": 2}
 _NONE = -1
 _HOST_NAMESPACE = 0xEFFFFFFC
 
@@ -160,6 +162,19 @@ class Machine:
     def traps(self):
         """How many processes were destroyed by a restore without room, or a call while parked."""
         return self._header.traps
+
+    def stall(self, moment, command):
+        """Stand still "before", "during" or "after" a call such as "Lock", until `go_on`."""
+        self._header.stalled = 0
+        self._header.stall_moment = _MOMENTS[moment]
+        self._header.stall_command = _COMMANDS[command]
+
+    @property
+    def is_stalled(self):
+        return bool(self._header.stalled)
+
+    def go_on(self):
+        self._header.stall_command = 0
 
     def slices(self, gpu):
         """The UUIDs of a card's MIG slices."""

@@ -40,6 +40,7 @@ class Header(ctypes.Structure):
         *_numbers("gpu_count device_count context_bytes pids process_list process_memory"),
         *_numbers("init_error cuda_version linger_ns refusals context_count"),
         *_numbers("checkpoint_us parks traps wide_entries cuda_error"),
+        *_numbers("stall_command stall_moment stalled"),
         ("driver", ctypes.c_char * 80),
         ("unsupported", ctypes.c_char * 2048),
         ("devices", Device * MAX_DEVICES),

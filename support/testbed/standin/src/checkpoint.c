@@ -20,6 +20,7 @@
 
 enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
 enum { NO_COMMAND, GET_STATE, LOCK, CHECKPOINT, RESTORE, UNLOCK };
+enum { BEFORE, DURING, AFTER };
 enum { OPERATING_SYSTEM = 304, ILLEGAL_STATE = 401 };
 
 /* Only a process's first context is parked. One that has a second is refused. */
@@ -34,6 +35,14 @@ static void forget_context(void) {
 
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_context);
+}
+
+/* Stands still at the point that a test has named, until the test lets it go on. */
+static void stall_if_asked(int command, int moment) {
+    while (machine->stall_command == command && machine->stall_moment == moment) {
+        machine->stalled = 1;
+        usleep(1000);
+    }
 }
 
 static int checkpoint(void) {
@@ -77,6 +86,7 @@ static void *serve(void *unused) {
         syscall(SYS_futex, &own->command, FUTEX_WAIT, NO_COMMAND, NULL);
         if (own->command == NO_COMMAND) continue;
         own->result = obey(own->command);
+        stall_if_asked(own->command, DURING);
         own->command = NO_COMMAND;
     }
     return NULL;
@@ -139,9 +149,11 @@ static int send(int pid, int command, int *state) {
     Context *context;
     TRY(find(pid, &context));
     TRY(wait_for_thread(context)); /* An earlier caller may have died. */
+    stall_if_asked(command, BEFORE);
     context->command = command;
     syscall(SYS_futex, &context->command, FUTEX_WAKE, 1);
     TRY(wait_for_thread(context));
+    stall_if_asked(command, AFTER);
     if (state) *state = context->parking;
     return context->result;
 }

@@ -35,6 +35,7 @@ typedef struct {
     Shared gpu_count, device_count, context_bytes, pids, process_list, process_memory;
     Shared init_error, cuda_version, linger_ns, refusals, context_count;
     Shared checkpoint_us, parks, traps, wide_entries, cuda_error;
+    Shared stall_command, stall_moment, stalled;
     char driver[80], unsupported[2048];
     Device devices[MAX_DEVICES];
     Context contexts[MAX_CONTEXTS];
