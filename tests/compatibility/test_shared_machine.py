@@ -151,7 +151,8 @@ def test_a_job_of_the_release_submits_without_its_pin(lab, using, release):
     parent = lab.holder("'2GiB'", **using(release, lab))
     child = child_of(lab, parent, using(TODAY, lab))
     child("os.system(f'{sys.executable} -m gpusession submit --mem 8G env')")
-    assert f"CUPY_GPU_MEMORY_LIMIT={7 * GiB}" in lab.command("logs", "-f", 1).stdout
+    [id] = [job["id"] for job in lab.history() if job["kind"] == "submit"]
+    assert f"CUPY_GPU_MEMORY_LIMIT={7 * GiB}" in lab.command("logs", "-f", id).stdout
 
 
 @pytest.mark.slow

@@ -87,8 +87,11 @@ def by_id(lab):
 def submit_for_later(lab, *batches):
     """Each follows a first job, so the runner forks its supervisor only when that has ended."""
     gate = lab.folder / "gate"
+    # With a job queued throughout, one runner stays. None is then upgraded amid its own imports.
+    holder = lab.colleague()
     [first] = lab.submit("--mem", "1G", "sh", "-c", f"until [ -e {gate} ]; do sleep 0.05; done")
     ids = [lab.submit("--after", first, *words)[0] for words in batches]
+    holder.kill()
     wait_for_states(lab, {first: "running"})
     # A later `submit` may have started a new runner, which no upgrade survives in mid-import.
     eventually(lambda: runner_is_listening(lab))
@@ -302,7 +305,6 @@ def test_with_the_releases_runner_alive_todays_submit_runs_every_job_once(lab, u
 
 
 @slow
-@pytest.mark.xfail(reason="today's runner does not take over yet", strict=True)
 def test_todays_runner_takes_over_and_so_the_last_job_is_retried(lab, view):
     """The release's runner leaves once the last job has started, and so never retries that one."""
     today = view(TODAY, lab)
@@ -313,5 +315,5 @@ def test_todays_runner_takes_over_and_so_the_last_job_is_retried(lab, view):
     line = f"{counted(lab, 'later')}; sleep 2; exec {shlex.join(NEEDS)} 3"
     [later] = today.submit("--mem", "auto", "--label", "job", "sh", "-c", line)
     holder.kill()
-    wait_for_states(lab, {earlier: "done", later: "done"}, within=20)
+    wait_for_states(lab, {earlier: "done", later: "done"})
     assert starts(lab) == ["earlier", "later", "later"]

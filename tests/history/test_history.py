@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sqlite3
+import subprocess
 import sys
 import time
 
@@ -204,3 +205,29 @@ def test_the_default_folder_is_one_for_each_host(lab):
     lab.command("run", "true", GPUSESSION_STATE="", XDG_STATE_HOME=str(lab.folder / "xdg"))
     [database] = (lab.folder / "xdg/gpusession").glob("*/jobs.db")
     assert database.parent.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("redirection", "why"), [(">/dev/full", "No space left"), (">&-", "Bad file descriptor")]
+)
+@pytest.mark.parametrize("command", ["history", "status", "status --json"])
+def test_output_that_cannot_be_written_gets_one_line(lab, command, redirection, why):
+    line = f"{sys.executable} -m gpusession {command} {redirection}"
+    done = subprocess.run(line, shell=True, env=lab.env, capture_output=True, text=True)
+    assert done.returncode == 2
+    [said] = done.stderr.splitlines()
+    assert said.startswith(f"gpusession: the output could not be written: {why}")
+
+
+@pytest.mark.slow
+def test_without_sqlite_jobs_run_and_every_command_names_the_cause(lab):
+    (lab.folder / "sitecustomize.py").write_text("import sys; sys.modules['_sqlite3'] = None")
+    lab.env["PYTHONPATH"] = f"{lab.folder}:{lab.env['PYTHONPATH']}"
+    ran = lab.command("run", "echo", "hello")
+    assert ran.stdout == "hello\n"
+    assert ran.returncode == 0
+    assert lab.process()("gpusession.Executor().submit(abs, -3).result()") == 3
+    assert "has no SQLite" in lab.command("doctor").stdout
+    for command in (["history"], ["submit", "true"]):
+        [said] = lab.command(*command).stderr.splitlines()
+        assert "This Python has no SQLite" in said

@@ -465,3 +465,32 @@ def test_a_task_of_a_stopped_sweep_gives_up_its_lease_however_large_its_result(b
     eventually(lambda: not lab.leases())
     job.signal(signal.SIGCONT)
     assert job("len(future.result()[-1])") == 10**7
+
+
+@pytest.mark.slow
+def test_a_slow_callback_costs_no_other_task_its_result(build):
+    caller = build(1).process()
+    caller(START)
+    caller("""
+        with Executor("2GiB", max_time=4) as pool:
+            first, second = (pool.submit(lambda s: time.sleep(s) or s, s) for s in (2.5, 3))
+            first.add_done_callback(lambda _: time.sleep(3))
+    """)
+    assert caller("first.result(), second.result()") == (2.5, 3)
+
+
+@pytest.mark.parametrize("release", ["dev.release()", ""], ids=["released", "live"])
+def test_a_task_can_use_sys_exit_after_a_session_has_watched_it(build, release):
+    caller = build(2).process()
+    caller(START)
+    caller(f"""
+        before = sys.exit, sys.stderr.write
+        dev = acquire("auto")
+        {release}
+        from sys import exit
+        with Executor("2GiB") as pool:
+            future = pool.submit(lambda: exit.__name__)
+    """)
+    assert caller("future.result()") == "exit"
+    assert caller("dev.release(); (sys.exit, sys.stderr.write) == before")
+    assert caller("sys.exit.__module__") == "sys"

@@ -187,3 +187,74 @@ def test_a_disk_that_cannot_be_written_for_a_while(lab, fault, cure):
     inside(f"os.system({cure.format(lab.state)!r})")
     assert inside("command('wait')[0], states()") == (0, ["done", "done"])
     assert noted(lab) == ["second"]
+
+
+def test_a_long_chain_is_cancelled_whole_and_strands_no_other_job(lab):
+    [head] = lines(lab, f"{until(lab, 'gate')}; exit 1", options=("--mem", "1G"))
+    lab.process(prelude="from gpusession._store.database import Store\n")(f"""
+        from gpusession._store import queues, transitions, jobs
+        def add_links(db):
+            [head] = jobs.by_ids(db, [{head}])
+            batch, before = queues.batch(db, head.batch), head.id
+            for _ in range(2000):
+                link = queues.add_batch(db, batch._replace(after=[before]), {{}}, 0)
+                new = transitions.NewJob(head.kind, head.submitted, "", "true", "/", ["true"])
+                before = transitions.add(db, new._replace(batch=link)).id
+        Store().write(add_links)
+    """)
+    [unrelated] = lines(lab, note(lab, "unrelated"))
+    (lab.folder / "gate").touch()
+    eventually(lambda: not lab.detached())
+    states = lab.states()
+    assert states.pop(head) == "failed"
+    assert states.pop(unrelated) == "done"
+    assert list(states.values()) == ["cancelled"] * 2000
+
+
+#: Makes one of a supervisor's own steps raise, as a bug of ours would.
+SABOTAGE = """
+import os, sys
+def sabotage(event, arguments):
+    if event == "os.chdir" and "_queue.runner" in " ".join(sys.orig_argv):
+        {}
+sys.addaudithook(sabotage)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("raise KeyError('a bug')", "KeyError: 'a bug'"),
+        pytest.param("os.abort()", "supervisor was killed by SIGABRT", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_in_a_supervisor_fails_its_job_with_that_error(lab, fault, error):
+    (lab.folder / "sitecustomize.py").write_text(SABOTAGE.format(fault))
+    lines(lab, "true", PYTHONPATH=f"{lab.folder}:{lab.env['PYTHONPATH']}")
+    eventually(lambda: lab.states() == {1: "failed"})
+    assert error in lab.history()[0]["error"]
+
+
+def test_jobs_run_in_a_folder_that_was_made_again_while_they_waited(lab):
+    holder = lab.colleague("count=2")
+    (place := lab.folder / "work").mkdir()
+    lines(lab, "touch a", "touch b", "touch c", cwd=place)
+    eventually(lambda: in_line(lab))
+    place.rmdir()
+    place.mkdir()
+    holder.kill()
+    eventually(lambda: not lab.detached())
+    assert sorted(os.listdir(place)) == ["a", "b", "c"]
+
+
+def test_cancel_ends_a_command_that_has_closed_its_descriptors_and_lost_its_supervisor(lab):
+    program = "import os; os.closerange(3, 1024); os.execvp('sleep', ['sleep', '600'])"
+    [id] = lab.submit(sys.executable, "-c", program)
+    [command] = eventually(lambda: lab.detached("sleep"))
+    eventually(lambda: command.pid in [lease["pid"] for lease in lab.leases()])
+    command.parent().kill()
+    eventually(lambda: not lab.leases())
+    assert lab.history()[0]["state"] == "running"
+    assert lab.command("cancel", id).stderr == ""
+    assert not lab.detached("sleep")
+    assert lab.states() == {id: "cancelled"}

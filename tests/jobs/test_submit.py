@@ -430,3 +430,42 @@ def test_a_line_fails_if_a_command_of_its_pipeline_does_and_runs_as_it_does_alon
     assert {job["command"]: job["exit"] for job in lab.history()} == codes
     assert len(lab.history("--failed")) == 5
     assert noted(lab) == ["after", "sigpipe"]
+
+
+def test_one_shell_checks_all_the_lines_of_a_file(tmp_path, monkeypatch):
+    started, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: started.append(a) or run(*a, **k))
+    commands = [f'python train.py --name "it\'s {n}"' for n in range(10_000)]
+    (tmp_path / "jobs").write_text("\n".join(commands))
+    assert read_commands(str(tmp_path / "jobs")) == commands
+    assert len(started) == 1
+
+
+def test_a_long_continued_command_is_refused_for_its_length(tmp_path):
+    (tmp_path / "jobs").write_text("true\necho \\\n" + "--option value \\\n" * 20_000 + "end")
+    with pytest.raises(InvalidRequestError, match=r"Line 2 .* longer than 100,000 bytes"):
+        read_commands(str(tmp_path / "jobs"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "source train.sh",
+        ". ./sweep.sh 3",
+        "set.py --fast",
+        "wait-for-data",
+        "cd runs && python train.py",
+        "SEED=1 python train.py",
+        "RESULT=$(python train.py)",
+        "export > environment.txt",
+    ],
+)
+def test_a_line_that_may_do_something_is_not_refused(tmp_path, line):
+    (tmp_path / "jobs").write_text(line)
+    assert read_commands(str(tmp_path / "jobs")) == [line]
+
+
+def test_a_limit_too_large_for_the_store_gets_one_line(lab):
+    done = lab.command("submit", "--max-running", "9" * 20, "true")
+    assert done.returncode == 2
+    assert done.stderr.startswith("gpusession: --max-running is too large")

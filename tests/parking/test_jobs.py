@@ -258,3 +258,78 @@ def test_doctor_says_whether_the_machine_can_park(build):
     assert "GPU 0 can park jobs" in build().command("doctor").stdout
     old = build(driver="550.54").command("doctor")
     assert "GPU 0 cannot park: parking needs driver 570" in old.stdout
+
+
+#: It works until told to go on, and then needs 3 GiB.
+GROWING = """
+import os, sys, time
+from testbed.capped import need
+from testbed.standin import cuda
+cuda.context()
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.02)
+os.unlink(sys.argv[1])
+need(3)
+"""
+
+
+@pytest.mark.slow
+def test_a_jobs_figures_add_up_over_its_attempts(lab):
+    lab.command("run", "--mem", "4G", "--label", "job", sys.executable, "-m", "testbed.capped", 1)
+    gate = lab.folder / "gate"
+    [id] = lab.submit("--mem", "auto", "--label", "job", sys.executable, "-c", GROWING, gate)
+
+    def park_once():
+        eventually(lambda: lab.machine.used(0))
+        assert lab.command("park", id).returncode == 0
+        assert lab.command("resume", id).returncode == 0
+
+    park_once()
+    holder = lab.colleague("'20GiB'")
+    gate.touch()
+    eventually(lambda: lab.states()[id] == "queued")
+    earlier, later = lab.history()[1], lab.history()[1]
+    assert later["ran"] == earlier["ran"]
+    assert later["waited"] > earlier["waited"]
+    holder.kill()
+    park_once()
+    gate.touch()
+    eventually(lambda: lab.states()[id] == "done")
+    job = lab.history()[1]
+    assert job["attempts"] == 2
+    assert job["parks"] == 2
+
+
+WITH_ITS_OWN_TASKS = """
+import os, sys, time, gpusession
+def task(path):
+    open(path, "w").close()
+    for _ in range(30):
+        time.sleep(0.05)
+with gpusession.Executor("2GiB", max_time=5) as pool:
+    list(pool.map(task, sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_the_tasks_of_a_parked_job_do_not_time_out(lab):
+    marks = [lab.folder / name for name in "ab"]
+    [id] = lab.submit("--priority", "low", sys.executable, "-c", WITH_ITS_OWN_TASKS, *marks)
+    commands = lab.process(prelude="from gpusession._cli import main\n")
+    commands("import gpusession._cli.park")
+    eventually(lambda: all(mark.exists() for mark in marks))
+    assert commands(f"main(['park', '{id}'])") == 0
+    time.sleep(7)
+    lab.command("resume", id)
+    assert lab.command("wait").returncode == 0
+    assert [job["state"] for job in lab.history()] == ["done"] * 3
+
+
+def test_parking_a_job_twice_is_no_error(lab):
+    [id] = lab.submit(*(job := Job(lab)).words)
+    job.check_runs()
+    lab.command("park", id)
+    again = lab.command("park", id)
+    assert again.returncode == 0
+    assert "not parked" not in again.stderr
+    assert "0 MiB of 0 MiB" not in lab.command("status").stdout

@@ -45,3 +45,17 @@ def test_twelve_jobs_from_a_terminal_that_is_then_closed(lab):
     ]
     assert [job["state"] for job in lab.history()].count("done") == 10
     assert all(job["peak"] for job in lab.history())
+
+
+def test_the_readmes_recipe_ends_with_every_job_done_and_nobody_there(lab):
+    """The last jobs need more than their predecessors have taught, so they must be retried."""
+    (lab.folder / "train.py").write_text(TRAIN)
+    widths = [1024 * n for n in (4, 8, 16, 32, 128, 192)]
+    lines = [f"python train.py --width {w} 2>&1 | tee {w}.log\n" for w in widths]
+    (lab.folder / "jobs.txt").write_text("".join(lines))
+    lab.env["PATH"] = f"{os.path.dirname(sys.executable)}:{lab.env['PATH']}"
+    lab.submit("--mem", "auto", "--file", "jobs.txt", cwd=lab.folder)
+    eventually(lambda: not lab.detached(), within=200)
+    assert list(lab.states().values()) == ["done"] * len(widths)
+    print(lab.command("history").stdout)
+    assert lab.history()[-1]["attempts"] > 1
