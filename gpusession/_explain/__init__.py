@@ -1,19 +1,21 @@
-"""Name the likely causes of a GPU failure, from a log or an exception.
+"""Names the likely causes of a GPU failure, from a log or an exception.
 
-`text` turns any log into windows of plain text, `phrases` finds messages in them, `messages`,
-`tables`, `memory` and `versions` say what those mean, and `ranking` weighs the clues.
+`files`, `decoding`, `records` and `text` turn any log into windows of plain text. `phrases` finds
+messages in them. `messages`, `tables`, `memory` and `versions` say what those mean, and `ranking`
+weighs the clues.
 """
 
 from collections.abc import Iterable
 
+from .._caps import console
 from ..errors import InvalidRequestError
-from . import tables, text
+from . import decoding, tables, text
 from .causes import Cause
 from .messages import HARMLESS
-from .phrases import Scanner, wording_of
+from .phrases import Scanner, Seen, wording_of
 from .ranking import PHRASES, rank
 
-__all__ = ["Cause", "explain", "explain_stream"]
+__all__ = ["Cause", "explain", "explain_stream", "explain_texts"]
 
 
 def explain(text_or_exception: str | bytes | BaseException) -> list[Cause]:
@@ -24,9 +26,11 @@ def explain(text_or_exception: str | bytes | BaseException) -> list[Cause]:
             message, notes and chain are read, and one that cannot be printed is no error.
     """
     if isinstance(text_or_exception, BaseException):
-        return explain_stream(text.of_exception(text_or_exception))
-    if isinstance(text_or_exception, str | bytes | bytearray):
-        return explain_stream(text.blocks(text_or_exception))
+        return explain_texts([decoding.describe_exception(text_or_exception)])
+    if isinstance(text_or_exception, str):
+        return explain_texts([decoding.blocks(text_or_exception)])
+    if isinstance(text_or_exception, bytes | bytearray):
+        return explain_stream(decoding.blocks(bytes(text_or_exception)))
     raise InvalidRequestError(
         f"explain() cannot read a {type(text_or_exception).__name__}.",
         fix="Pass the text of a log, its bytes, or an exception.",
@@ -34,10 +38,22 @@ def explain(text_or_exception: str | bytes | BaseException) -> list[Cause]:
 
 
 def explain_stream(blocks: Iterable[bytes]) -> list[Cause]:
-    """Like `explain`, for a log that arrives in pieces, cut anywhere."""
-    scanner = Scanner(PHRASES, HARMLESS)
+    """Do as `explain` for a log that arrives in pieces, which may be cut anywhere."""
+    return explain_texts([decoding.decode(blocks, _warn_of_skipped_text)])
+
+
+def explain_texts(logs: Iterable[Iterable[str]]) -> list[Cause]:
+    """Do as `explain` for several logs of one run, each of which arrives in blocks of text."""
+    seen: Seen = {}
     reported: tables.Reported = {}
-    for window, last in text.windows(blocks):
-        wording = wording_of(window)
-        tables.search(scanner.scan(window, wording, last), wording, last, reported)
-    return rank(scanner.seen, reported)
+    for log in logs:
+        scanner = Scanner(PHRASES, HARMLESS, seen)
+        for window, last in text.windows(log):
+            wording = wording_of(window)
+            without_harmless = scanner.scan(window, wording, last)
+            tables.search(without_harmless, wording, last, reported)
+    return rank(seen, reported)
+
+
+def _warn_of_skipped_text(reason: str) -> None:
+    console.warn(f"Cannot read all of this log: {reason}.")

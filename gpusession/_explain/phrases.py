@@ -1,4 +1,4 @@
-"""Find phrases in squeezed text.
+"""Finds phrases in squeezed text.
 
 A phrase is a message as its library prints it. " ... " skips a line or two, " .. " skips a few
 words, " ~ " skips a few words of the same clause, and a name in braces captures a value. Evidence
@@ -40,37 +40,47 @@ _FIELDS = {
 _FIELD = re.compile("(" + "|".join(map(re.escape, _FIELDS)) + ")")
 _NOT_LETTERS = bytes(byte for byte in range(256) if not bytes([byte]).islower())
 _DIGITS_TO_SPACES = bytes.maketrans(b"0123456789", b" " * 10)
-_KEPT = 16
+_MAX_READINGS = 16
 _MARGIN = 32
-_SHORT = 1 << 13  # Below this size, a search for each phrase costs less than preparing `_needs`.
+_SHORT_WINDOW = 1 << 13  # Below this size, a search for each phrase costs less than an index.
 _LONGEST_HARMLESS = 600
-_ALWAYS = 0  # It is no group of letters, and indexes the phrases that have too few for one.
+_NO_QUAD = 0  # The key in `_index` of the phrases that have too few letters for a quad.
 
 
 class Scanner:
-    """Finds *phrases* in one window after another, except inside those that are *harmless*."""
+    """Finds *phrases* in one window of a log after another, and records them in *seen*.
 
-    def __init__(self, phrases: tuple[str, ...], harmless: tuple[str, ...]) -> None:
-        self.seen: Seen = {}
-        self._phrases, self._harmless = phrases, harmless
+    A phrase does not count inside one of the *harmless* messages.
+    """
+
+    def __init__(self, phrases: tuple[str, ...], harmless: tuple[str, ...], seen: Seen) -> None:
+        self._phrases = phrases
+        self._harmless = harmless
+        self._seen = seen
         self._met_harmless = False
 
     def scan(self, window: bytes, wording: bytes, last: bool) -> bytes:
-        """Return the window without its harmless messages."""
-        present = None if len(wording) < _SHORT else _quads(wording.translate(None, _NOT_LETTERS))
-        # The window may start in the middle of a harmless message that the last one had whole.
-        start = _LONGEST_HARMLESS if self._met_harmless and len(window) >= _SHORT else 0
+        """Record the phrases in a window, and return the window without its harmless messages."""
+        present = None
+        if len(wording) >= _SHORT_WINDOW:
+            present = _quads(wording.translate(None, _NOT_LETTERS))
+        start = 0
+        if self._met_harmless and len(window) >= _SHORT_WINDOW:
+            # The window may start in the middle of a harmless message that the last one had whole.
+            start = _LONGEST_HARMLESS
         self._met_harmless = False
         for phrase in _candidates(self._harmless, wording, present):
             window, count = _pattern(phrase).subn(b";", window)
-            self._met_harmless |= count > 0
+            if count:
+                self._met_harmless = True
         window = window[start:]
         for phrase in _candidates(self._phrases, wording, present):
-            _collect(phrase, window, last, self.seen)
+            _collect(phrase, window, last, self._seen)
         return window
 
 
 def quote(phrase: str, values: Sequence[str] = ()) -> str:
+    """Return a phrase as evidence, with the values that it captured filled in."""
     remaining = iter(values)
     return _FIELD.sub(lambda field: next(remaining) if "{" in field[0] else " ... ", phrase)
 
@@ -92,27 +102,38 @@ def _candidates(phrases: tuple[str, ...], wording: bytes, present: set[int] | No
         places = {place for quad in index.keys() & present for place in index[quad]}
         likely = [
             phrases[place]
-            for place in sorted(places.union(index.get(_ALWAYS, ())))
-            if all(any(map(present.issuperset, ways)) for ways in _needs(phrases[place]))
+            for place in sorted(places.union(index.get(_NO_QUAD, ())))
+            if all(any(map(present.issuperset, ways)) for ways in _required_quads(phrases[place]))
         ]
-    return [phrase for phrase in likely if all(map(wording.__contains__, _parts(phrase)))]
+    return [phrase for phrase in likely if all(map(wording.__contains__, _plain_parts(phrase)))]
 
 
 @functools.cache
 def _index(phrases: tuple[str, ...]) -> dict[int, list[int]]:
-    """The places of the phrases, under groups of four letters of which a window must hold one."""
+    """Map quads to the places of the phrases that may contain them.
+
+    A phrase is listed under four quads, one for each alignment. A window that holds the phrase has
+    one of them.
+    """
     index: dict[int, list[int]] = {}
     for place, phrase in enumerate(phrases):
-        letters = max((part.translate(None, _NOT_LETTERS) for part in _parts(phrase)), key=len)
-        keys = [letters[-7:][shift : shift + 4] for shift in range(4)] if len(letters) >= 7 else []
-        for quad in _quads(b"".join(keys)) or {_ALWAYS}:
+        letters = max(
+            (part.translate(None, _NOT_LETTERS) for part in _plain_parts(phrase)), key=len
+        )
+        if len(letters) >= 7:
+            tail = letters[-7:]
+            quads = _quads(b"".join(tail[shift : shift + 4] for shift in range(4)))
+        else:
+            quads = {_NO_QUAD}
+        for quad in quads:
             index.setdefault(quad, []).append(place)
     return index
 
 
 def _collect(phrase: str, window: bytes, last: bool, seen: Seen) -> None:
+    """Add to *seen* each new set of values with which a phrase occurs in the window."""
     pattern = _pattern(phrase)
-    enough = _KEPT if pattern.groups else 1
+    enough = _MAX_READINGS if pattern.groups else 1
     if len(seen.get(phrase, ())) >= enough:
         return
     for match in pattern.finditer(window):
@@ -129,28 +150,29 @@ def _collect(phrase: str, window: bytes, last: bool, seen: Seen) -> None:
 @functools.cache
 def _pattern(phrase: str) -> re.Pattern[bytes]:
     parts = (
-        _FIELDS[part].encode() if part in _FIELDS else re.escape(squeeze(part.encode()))
+        _FIELDS[part].encode() if part in _FIELDS else re.escape(squeeze(part))
         for part in _FIELD.split(phrase)
     )
     return re.compile(b"".join(parts))
 
 
 @functools.cache
-def _parts(phrase: str) -> list[bytes]:
-    """The stretches of plain text between a phrase's fields and numbers."""
-    return squeeze(_FIELD.sub("0", phrase).encode()).translate(_DIGITS_TO_SPACES).split()
+def _plain_parts(phrase: str) -> list[bytes]:
+    """Return the stretches of plain text between a phrase's fields and numbers."""
+    return squeeze(_FIELD.sub("0", phrase)).translate(_DIGITS_TO_SPACES).split()
 
 
 @functools.cache
-def _needs(phrase: str) -> list[list[set[int]]]:
-    """For each plain part of a phrase, its groups of four letters at each of the four alignments.
+def _required_quads(phrase: str) -> list[list[set[int]]]:
+    """Return, for each plain part of a phrase, its quads at each of the four alignments.
 
-    A window that holds the part has all the groups of one alignment. One pass over the window
-    thus rules out nearly every phrase, where a search for each would take hundreds.
+    A window that holds the part has all the quads of one alignment. One pass over the window thus
+    rules out nearly every phrase, where a search for each would take hundreds.
     """
-    parts = (part.translate(None, _NOT_LETTERS) for part in _parts(phrase))
+    parts = (part.translate(None, _NOT_LETTERS) for part in _plain_parts(phrase))
     return [[_quads(part[shift:]) for shift in range(4)] for part in parts]
 
 
 def _quads(letters: bytes) -> set[int]:
+    """Cut *letters* into groups of four, and return each such quad as one integer."""
     return set(memoryview(letters)[: len(letters) // 4 * 4].cast("I"))

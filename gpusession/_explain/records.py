@@ -1,104 +1,173 @@
-"""Take a log out of JSON: the records of a logging service, or a Jupyter notebook.
+"""Takes a log out of JSON: the records of a logging service, or a Jupyter notebook.
 
-Nothing here parses a whole document, since a file may be huge or cut short. The text is already
-in lower case, and has no control characters but white space and the escape character.
+No file is parsed as one document, since it may be huge or cut short. `json` decodes one record at
+a time, or one string at a time where there is no whole record.
 """
 
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
 
-# A record, perhaps after a time, or one line of an indented document.
-_JSON_LINE = re.compile(rb'\n(?:[ \t]{0,64}"|[^\n"{]{0,200}\{ ?")[^\n]*')
-_JSON_LINES = re.compile(_JSON_LINE.pattern + b"(?:" + _JSON_LINE.pattern + b")*")
-_MESSAGE = re.compile(
-    rb'"(?:log|message|msg|text|textpayload|line)": ?"([^"\n]*)"(?=[^\n]{0,2000}\}(?:\n|$))'
-)
-_NOT_AN_ESCAPE = re.compile(rb"\\[^/bfnrtu]")
-_UNICODE = re.compile(rb"\\u([\da-f]{4})")
-_NEXT_STRING = re.compile(rb'"(?:,\s{0,65}|\n[ \t]{0,64})"')
-BACKSLASH = b"\x01"  # It stands for an escaped backslash, which starts no escape itself.
+from .decoding import BLOCK
 
-_NOTEBOOK = re.compile(rb'\s*\{(?s:.*?)"(?:cell_type|nbformat)"\s{0,64}:')
-_SOURCE = re.compile(rb'"source"\s{0,64}:\s{0,64}([\["])')
-_LONGEST_KEY = 160
-_STRING = re.compile(rb'[^"]*')
-_BETWEEN_STRINGS = re.compile(rb'[^"\]]*')
+#: A line that holds a record, perhaps after a time, or that is a part of an indented document.
+_JSON_LINE = re.compile(r'\n(?:[ \t]{0,64}"|([^\n"{]{0,200})\{ ?")[^\n]*')
+_NOTEBOOK = re.compile(r'\s*\{(?s:.*?)"(?:cell_type|nbformat)"\s{0,64}:')
+#: The keys under which logging services keep the line that the program wrote.
+_MESSAGE_KEYS = frozenset({"log", "message", "msg", "text", "textpayload", "line"})
+_LONGEST_ESCAPE = len(r"\u001b")
+_STRING_DECODER = json.JSONDecoder(strict=False)
+
+#: The JSON syntax that comes before a string, and then that string, decoded.
+_Token = tuple[str, str]
 
 
-def unpack(text: bytes) -> bytes:
-    """Return the text with the strings in its lines of JSON as plain lines."""
-    other_fields: list[bytes] = []
-
-    def plain(match: re.Match[bytes]) -> bytes:
-        lines = _without_escaped_quotes(match[0])
-        if _NOT_AN_ESCAPE.search(lines):  # A line is not JSON, and may well hold a Windows path.
-            return _JSON_LINE.sub(plain, match[0]) if lines.count(b"\n") > 1 else match[0]
-        # Docker makes a record of each line, so a wrapped message is whole only without the rest.
-        parts = _MESSAGE.split(lines)
-        if len(parts) > 1:
-            other_fields.extend(parts[::2])
-            return _decode(b"\n" + b"\n".join(parts[1::2]))
-        return _decode(_NEXT_STRING.sub(b"\n", lines))
-
-    if b'"' not in text:
+def unpack(text: str) -> str:
+    """Return *text* with each line of JSON replaced by the plain text in it."""
+    if '"' not in text:
         return text
-    text = _JSON_LINES.sub(plain, text)
-    return _decode(b"".join(other_fields)) + text
+    reader = _RecordReader()
+    lines = _JSON_LINE.sub(reader.read_line, text)
+    return "".join(reader.other_fields) + lines
 
 
-def continuation(text: bytearray, cut: int) -> bytes:
-    """What must precede the text after *cut*, so that a line of JSON is still known as one."""
-    start = text.rfind(b"\n", 0, cut)
-    return b'\n"' if start >= 0 and _JSON_LINE.match(text, start, cut) else b""
+def continuation(text: str, cut: int) -> str:
+    """Return what must precede ``text[cut:]`` for a line of JSON that is cut there to be read."""
+    start = text.rfind("\n", 0, cut)
+    if start < 0 or not _JSON_LINE.match(text, start, cut):
+        return ""
+    _, rest = _complete_strings(text[start:cut])
+    _, reopening = _unfinished_string(rest)
+    return '\n""' + reopening  # The empty string marks the line as JSON.
 
 
-def without_source(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Leave out the source of each cell if this is a notebook. The first block decides that."""
+def notebook_outputs(blocks: Iterable[str]) -> Iterator[str]:
+    """Yield the text of a notebook without the source of its cells, and any other log unchanged.
+
+    The first block decides whether it is a notebook.
+    """
     blocks = iter(blocks)
-    first = next(blocks, b"")
+    first = next(blocks, "")
     blocks = itertools.chain([first], blocks)
-    return _outputs(blocks) if _NOTEBOOK.match(first) else blocks
+    if not _NOTEBOOK.match(first):
+        yield from blocks
+        return
+    key = previous = ""
+    for tokens in _document_tokens(blocks):
+        kept = []
+        for syntax, string in tokens:
+            if syntax.lstrip().startswith(":"):
+                key = previous
+            previous = string
+            kept.append((syntax, "" if key == "source" else string))
+        yield _join(kept)
 
 
-def _outputs(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    held, in_list, in_string = b"", False, False
-    for block in blocks:
-        text, at = _without_escaped_quotes(held + block), 0
-        # A backslash at the end escapes the first character of the next block.
-        end = len(text) - text.endswith(b"\\")
-        while at < end:
-            if in_string or in_list:
-                skipped = (_STRING if in_string else _BETWEEN_STRINGS).match(text, at, end)
-                assert skipped is not None
-                at = skipped.end()
-                if at < end:
-                    in_list = in_list and text[at : at + 1] == b'"'
-                    in_string = in_list and not in_string
-                    at += 1
-            elif source := _SOURCE.search(text, at):
-                yield text[at : source.start()]
-                at, in_list, in_string = source.end(), source[1] == b"[", source[1] == b'"'
+class _RecordReader:
+    """Reads lines of JSON, and keeps the messages of records apart from their other fields.
+
+    Docker makes a record of each line. A message that was wrapped over several lines is whole again
+    only if nothing comes between them.
+    """
+
+    def __init__(self) -> None:
+        self.other_fields: list[str] = []
+        self._messages: list[str] = []
+        self._decoder = json.JSONDecoder(object_pairs_hook=self._flatten, strict=False)
+
+    def read_line(self, match: re.Match[str]) -> str:
+        """Return the plain text of a line that `_JSON_LINE` has matched."""
+        line, prefix = match[0], match[1]
+        if prefix is None:
+            return _decode_fragment(line)
+        self._messages.clear()
+        try:
+            record, end = self._decoder.raw_decode(line, len(prefix) + 1)
+        except (ValueError, RecursionError):  # It is cut short, too deep, or not JSON after all.
+            return _decode_fragment(line)
+        fields = f"\n{prefix}{record}"
+        if end < len(line):
+            fields += _decode_fragment(line[end:])
+        if not self._messages:
+            return fields
+        self.other_fields.append(fields)
+        return "\n" + "\n".join(self._messages)
+
+    def _flatten(self, pairs: list[tuple[str, object]]) -> str:
+        """Return an object as lines of text, without its messages, which go to `_messages`."""
+        fields = []
+        for key, value in pairs:
+            if isinstance(value, list):
+                fields.append(f"{key}:{_flatten_list(value)}")
+            elif isinstance(value, str) and key.lower() in _MESSAGE_KEYS:
+                self._messages.append(value)
             else:
-                end = max(at, len(text) - _LONGEST_KEY)
-                yield text[at:end]
-                at = end
-        held = text[at:]
-    yield held
+                fields.append(f"{key}:{value}")
+        return "{" + "\n".join(fields) + "}"
 
 
-def _without_escaped_quotes(text: bytes) -> bytes:
-    """Afterwards, every quote starts or ends a string, and every backslash starts an escape."""
-    return text.replace(b"\\\\", BACKSLASH).replace(b'\\"', b"'")
+def _flatten_list(items: list[object]) -> str:
+    lines = (_flatten_list(item) if isinstance(item, list) else str(item) for item in items)
+    return "[" + "\n".join(lines) + "]"
 
 
-def _decode(text: bytes) -> bytes:
-    for escape, meant in ((b"\\n", b"\n"), (b"\\r", b"\n"), (b"\\t", b"\t")):
-        text = text.replace(escape, meant)
-    text = text.replace(b"\\b", b"").replace(b"\\f", b"")
-    return _UNICODE.sub(_character, text).replace(BACKSLASH, b"\\")
+def _decode_fragment(text: str) -> str:
+    """Return a part of a JSON document with its strings decoded."""
+    tokens, rest = _complete_strings(text)
+    last, _ = _unfinished_string(rest)
+    return _join([*tokens, last])
 
 
-def _character(escape: re.Match[bytes]) -> bytes:
-    code = int(escape[1], 16)
-    return bytes([code]).lower() if code == 27 or 32 <= code < 127 else b""
+def _document_tokens(blocks: Iterable[str]) -> Iterator[list[_Token]]:
+    """Yield the strings of a JSON document. One that is longer than a block comes in parts."""
+    rest = ""
+    for block in blocks:
+        tokens, rest = _complete_strings(rest + block)
+        if len(rest) > BLOCK:
+            part, rest = _unfinished_string(rest)
+            tokens.append(part)
+        yield tokens
+    last, _ = _unfinished_string(rest)
+    yield [last]
+
+
+def _complete_strings(text: str) -> tuple[list[_Token], str]:
+    """Decode the strings in *text* up to the first that is cut or invalid, and return the rest."""
+    tokens = []
+    position = 0
+    while (quote := text.find('"', position)) >= 0:
+        try:
+            string, end = _STRING_DECODER.raw_decode(text, quote)
+        except json.JSONDecodeError:
+            break
+        tokens.append((text[position:quote], string))
+        position = end
+    return tokens, text[position:]
+
+
+def _unfinished_string(rest: str) -> tuple[_Token, str]:
+    """Decode what `_complete_strings` has left, as if the string in it were closed.
+
+    Also return the text that opens the string again, with any escape that the cut has split. What
+    is not JSON after all, such as a Windows path in quotes, is left as it is.
+    """
+    syntax, quote, content = rest.partition('"')
+    if quote:
+        for split_off in range(min(_LONGEST_ESCAPE, len(content) + 1)):
+            end = len(content) - split_off
+            try:
+                string = _STRING_DECODER.decode(f'"{content[:end]}"')
+            except json.JSONDecodeError:
+                continue
+            return (syntax, string), quote + content[end:]
+    return (rest, ""), ""
+
+
+def _join(tokens: Iterable[_Token]) -> str:
+    """Join tokens into text. A comma between two strings becomes the end of a line."""
+    parts = []
+    for syntax, string in tokens:
+        parts.append("\n" if syntax.strip() == "," else syntax)
+        parts.append(string)
+    return "".join(parts)

@@ -1,4 +1,4 @@
-"""The card against the CUDA version, and the libraries against each other."""
+"""Compares the card and the driver with the CUDA version, and the libraries with each other."""
 
 import re
 from collections.abc import Iterator
@@ -100,9 +100,13 @@ def clues(seen: Seen) -> Iterator[Clue]:
 
 
 def card_fits(seen: Seen) -> bool:
-    """Whether the log shows both the cards and the build, and they go together."""
-    build, cards = next(_builds(seen), None), list(_cards(seen))
-    return bool(build and cards and all(_supports(build[1], card) for card in cards))
+    """Return whether the log shows both the cards and the build, and they go together."""
+    build = next(_builds(seen), None)
+    cards = list(_cards(seen))
+    if build is None or not cards:
+        return False
+    _, cuda = build
+    return all(_supports(cuda, card) for card in cards)
 
 
 def _supports(cuda: _Version, card: _Version) -> bool:
@@ -113,13 +117,18 @@ def _supports(cuda: _Version, card: _Version) -> bool:
 
 
 def _cards(seen: Seen) -> Iterator[_Version]:
-    stated = [_pair(text) for phrase in _CAPABILITIES for (text,) in seen.get(phrase, ())]
+    """Yield the compute capabilities that the log states, or else those of the cards it names."""
+    stated = [_parse_version(text) for phrase in _CAPABILITIES for (text,) in seen.get(phrase, ())]
     stated += [(int(major), int(minor)) for major, minor in seen.get(_MAJOR_MINOR, ())]
-    yield from stated
-    if not stated:
-        for phrase, models in _NAMES.items():
-            for (text,) in seen.get(phrase, ()):
-                yield from [card for form, card in models.items() if re.match(form, text)][:1]
+    if stated:
+        yield from stated
+        return
+    for phrase, models in _NAMES.items():
+        for (text,) in seen.get(phrase, ()):
+            for pattern, capability in models.items():
+                if re.match(pattern, text):
+                    yield capability
+                    break
 
 
 def _builds(seen: Seen) -> Iterator[tuple[str, _Version]]:
@@ -132,16 +141,16 @@ def _builds(seen: Seen) -> Iterator[tuple[str, _Version]]:
             yield f"CUDA {major}", (int(major), {"8": 0, "10": 2}.get(major, 9))
     for phrase in _STATED:
         for (text,) in seen.get(phrase, ()):
-            if _pair(text) >= (7, 0):
-                yield f"CUDA {text}", _pair(text)
+            if _parse_version(text) >= (7, 0):
+                yield f"CUDA {text}", _parse_version(text)
     for phrase in _TENSORFLOW:
         for (text,) in seen.get(phrase, ()):
-            if "." in text and (1, 0) <= (release := _pair(text)) < (2, 4):
+            if "." in text and (1, 0) <= (release := _parse_version(text)) < (2, 4):
                 yield f"TensorFlow {release[0]}.{release[1]} (CUDA 10 or older)", (10, 2)
     if any(phrase in seen for phrase in _OLD_TENSORFLOW):
         yield "this TensorFlow (CUDA 10 or older)", (10, 2)
 
 
-def _pair(text: str) -> _Version:
+def _parse_version(text: str) -> _Version:
     major, minor = text.split(".")[:2]
     return int(major), int(minor)

@@ -13,9 +13,9 @@ import pytest
 
 from gpusession._explain import explain, explain_stream
 from gpusession._explain.causes import CHECKS, FIXES
+from gpusession._explain.decoding import BLOCK
 from gpusession._explain.messages import FAILURES
-from gpusession._explain.text import BLOCK
-from gpusession.errors import InvalidRequestError
+from gpusession.errors import GpuSessionWarning, InvalidRequestError
 from testbed.lab import ROOT
 
 PUBLIC = ROOT.parent / "shared" / "logs.jsonl"
@@ -148,6 +148,11 @@ SAVED = {
     "utf-16": lambda log: log.encode("utf-16"),
     "utf-16-le": lambda log: log.encode("utf-16-le"),
     "utf-16-be": lambda log: log.encode("utf-16-be"),
+    "utf-16-be-with-mark": lambda log: f"\ufeff{log}".encode("utf-16-be"),
+    "powershell": lambda log: wrapped(log, 80).replace("\n", "\r\n").encode("utf-16"),
+    # The bytes of these quotation marks and of this ellipsis include ASCII.
+    "utf-16-with-punctuation": lambda log: log.replace(" ", " \u201c\u2026").encode("utf-16"),
+    "after-a-hole": lambda log: bytes(5000) + log.encode(),
     "appended": lambda log: b"start\n" + log.encode("utf-16"),
     "colour": lambda log: log.replace(" ", "\x1b[0m \x1b[1;31m"),
     "colour-wrapped": lambda log: wrapped(log.replace(" ", "\x1b[0m \x1b[1;31m")),
@@ -165,7 +170,13 @@ SAVED = {
     "record": lambda log: json.dumps({"level": "error", "message": wrapped(log)}),
     "record-of-any-kind": lambda log: json.dumps({"job": {"stderr": wrapped(log)}}, indent=2),
     "record-with-ranks": lambda log: json.dumps({"err": prefixed(wrapped(log), "[rank1]: ")}),
+    "record-with-a-list": lambda log: json.dumps({"msg": "failed", "trace": log.split("\n")}),
+    "record-cut-short": lambda log: json.dumps({"message": wrapped(log) + "\x1b"})[:-4],
     "docker": docker_records,
+    "docker-with-times": lambda log: prefixed(docker_records(log), "2025-03-04T10:11:12Z "),
+    "docker-cut-short": lambda log: docker_records(log + "\nthe end")[:-25],
+    "docker-in-utf-16": lambda log: docker_records(log).encode("utf-16"),
+    "notebook-cut-short": lambda log: json.dumps(notebook(wrapped(log)), indent=1)[:-45],
     "notebook": lambda log: json.dumps(notebook(wrapped(log)), indent=1),
     "notebook-on-one-line": lambda log: json.dumps(notebook(wrapped(log))),
     "notebook-coloured": lambda log: json.dumps(notebook(log.replace(" ", "\x1b[0;31m "))),
@@ -217,6 +228,51 @@ def test_only_the_outputs_of_a_notebook_count(indent):
     source = 'print("CUDA error: out of memory \\"]")\n' * 30_000  # It spans several blocks.
     assert explain(json.dumps(notebook("done\n", source), indent=indent)) == []
     assert explain(json.dumps(notebook(CAPPED, source), indent=indent)) == explain(CAPPED)
+
+
+def test_a_source_that_is_one_long_string_does_not_count():
+    cell = {"cell_type": "code", "source": 'print("CUDA error: out of memory")\n' * 100_000}
+    assert explain(json.dumps({"cells": [cell]})) == []
+    cell["outputs"] = [{"text": CAPPED}]
+    assert explain(json.dumps({"cells": [cell]})) == explain(CAPPED)
+
+
+@pytest.mark.parametrize("form", ["record", "record-of-any-kind", "docker"])
+def test_json_may_be_cut_anywhere_by_the_end_of_a_block(form):
+    saved = SAVED[form](CROWDED).encode()
+    for cut in range(1, len(saved), len(saved) // 10):
+        log = b"-" * (BLOCK - cut - 1) + b"\n" + saved
+        assert explain(log) == explain(CROWDED), cut
+
+
+def test_a_record_may_be_longer_than_a_block():
+    for shift in range(8):  # The blocks end at each place in an escape.
+        message = "x" * shift + "\x1b\n" * (BLOCK // 6) + wrapped(CROWDED)
+        assert explain(json.dumps({"message": message})) == explain(CROWDED), shift
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        r'"C:\Users\me\train.py" says: {}',
+        '{{"step": oops}} {}',
+        '{{"a": ' * 5000 + '"{}"',
+        '{{"n": ' + "9" * 5000 + ', "error": "{}"}}',
+    ],
+    ids=["windows-path", "no-value", "too-deep", "huge-number"],
+)
+def test_a_line_that_json_refuses_is_still_read(line):
+    assert explain(line.format(HANDLE)) == explain(HANDLE)
+
+
+def test_pieces_may_be_cut_inside_a_character():
+    saved = CROWDED.replace(" ", " \u2026").encode("utf-16")
+    assert explain_stream(bytes([byte]) for byte in saved) == explain(CROWDED)
+
+
+def test_text_that_was_added_to_utf_16_in_another_encoding_causes_a_warning():
+    with pytest.warns(GpuSessionWarning, match="starts as UTF-16"):
+        explain("start\n".encode("utf-16") + CROWDED.encode())
 
 
 def test_the_same_words_are_quoted_once():
@@ -273,11 +329,16 @@ def test_a_message_may_straddle_two_blocks():
         assert explain(log) == explain(CROWDED)
 
 
-def test_one_long_line_takes_bounded_memory():
+@pytest.mark.parametrize(
+    "start",
+    [b"", b'{"message": "', b'{"nbformat": 4, "text": "'],
+    ids=["plain", "record", "notebook"],
+)
+def test_one_long_line_takes_bounded_memory(start):
     tracemalloc.start()
     try:
-        causes = explain_stream([*[b" " * BLOCK] * 64, HANDLE.encode()])
-        assert tracemalloc.get_traced_memory()[1] < 16 * BLOCK
+        causes = explain_stream([start, *[b" " * BLOCK] * 64, HANDLE.encode()])
+        assert tracemalloc.get_traced_memory()[1] < 24 * BLOCK
     finally:
         tracemalloc.stop()
     assert causes == explain(HANDLE)
@@ -295,7 +356,8 @@ def test_repetition_does_not_slow_the_search(unit):
 def test_the_page_names_every_cause():
     page = (ROOT / "docs" / "troubleshooting.md").read_text()
     assert CHECKS.keys() == FIXES.keys()
-    assert all(f"`{cause}`" in page for cause in CHECKS)
+    for cause in CHECKS:
+        assert f"`{cause}`" in page
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="the public logs are not here")

@@ -4,10 +4,10 @@ import pytest
 
 from gpusession import explain
 from gpusession._explain.causes import CHECKS
+from gpusession._explain.decoding import BLOCK
 from gpusession._explain.tables.libraries import LIBRARIES
 from gpusession._explain.tables.meanings import FIXES, WEIGHTS
 from gpusession._explain.tables.rows import rows
-from gpusession._explain.text import BLOCK
 
 from .test_explain import names
 
@@ -45,7 +45,8 @@ def test_every_row_is_found_by_number_name_and_message(table):
 
 
 def test_every_meaning_is_used_and_names_real_causes():
-    assert {row.meaning for table in TABLES for row in rows(table)} == WEIGHTS.keys() >= set(FIXES)
+    assert {row.meaning for table in TABLES for row in rows(table)} == WEIGHTS.keys()
+    assert set(FIXES) <= WEIGHTS.keys()
     assert {cause for weights in WEIGHTS.values() for cause in weights} == CHECKS.keys()
 
 

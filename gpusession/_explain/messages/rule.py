@@ -8,10 +8,15 @@ _CHOICE = re.compile(r"<([^<>|]*\|[^<>]*)>")
 
 
 class Rule:
-    """*fix* replaces the usual fix of the first cause in *weights*."""
+    """A group of phrases that mean the same, with a weight for each cause that they point to.
+
+    *fix* replaces the usual fix of the first cause in *weights*.
+    """
 
     def __init__(self, weights: dict[str, int], phrases: Iterable[str], fix: str = "") -> None:
-        self.weights, self.phrases, self.fix = weights, expand(phrases), fix
+        self.weights = weights
+        self.phrases = expand(phrases)
+        self.fix = fix
 
 
 def expand(phrases: Iterable[str]) -> tuple[str, ...]:

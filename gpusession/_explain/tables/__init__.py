@@ -1,4 +1,4 @@
-"""The error tables of NVIDIA's libraries, and how to find their rows by name, number or message."""
+"""Finds the rows of NVIDIA's error tables in a log, by name, number or message."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from .rows import Row, rows
 __all__ = ["PHRASES", "Reported", "clues", "search"]
 
 Reported = dict[Row, tuple[int, str]]
-"""For each error that was found, its best evidence, after a rank in which the lowest is best."""
+"""For each error that was found, the rank and the text of its best evidence. A low rank is best."""
 
 _DISTINCTIVE = {
     message: row
@@ -50,7 +50,7 @@ def search(window: bytes, wording: bytes, last: bool, reported: Reported) -> Non
             for tail in set(_wrapper(word, rest).findall(window)):
                 # A shorter tail may be cut in the middle of an error. The next window has it whole.
                 if last or len(tail) == _TAIL:
-                    for row, evidence in _read(library, tail):
+                    for row, evidence in _errors_after_wrapper(library, tail):
                         reported[row] = min(evidence, reported.get(row, evidence))
 
 
@@ -59,7 +59,8 @@ def clues(seen: Seen, reported: Reported) -> Iterator[Clue]:
     found |= {row: f'"{message}"' for message, row in _DISTINCTIVE.items() if message in seen}
     for row in sorted(found):
         for place, (cause, weight) in enumerate(WEIGHTS[row.meaning].items()):
-            yield Clue(cause, weight, found[row], "" if place else FIXES.get(row.meaning, ""))
+            fix = FIXES.get(row.meaning, "") if place == 0 else ""
+            yield Clue(cause, weight, found[row], fix)
 
 
 @functools.cache
@@ -69,41 +70,56 @@ def _wrapper(word: str, rest: str) -> re.Pattern[bytes]:
     return re.compile(rf"{word}{compared}(?:{rest})(?=(.{{0,{_TAIL}}}))".encode())
 
 
-def _read(library: Library, tail: bytes) -> Iterator[tuple[Row, tuple[int, str]]]:
-    """Prefer words to a number, whose meaning can depend on a version that the log omits."""
+def _errors_after_wrapper(library: Library, tail: bytes) -> Iterator[tuple[Row, tuple[int, str]]]:
+    """Yield the errors that the text after a wrapper can mean, each with its evidence.
+
+    A name or a message is preferred to a number, whose meaning can depend on a version that the
+    log omits.
+    """
     start = _START.match(tail)
     assert start is not None
-    words, messages = _words(library.table, library.prefix, library.title)
-    found = _longest(words, tail[start.end() :])
-    if not found and messages:
-        fields = (tail[field.end() :] for field in _FIELD.finditer(tail))
-        found = next(filter(None, (_longest(messages, field) for field in fields)), None)
-    if found:
+    words, messages = _indexes(library.table, library.prefix, library.title)
+    if found := _longest_match(words, tail[start.end() :]):
         yield found
-    elif numbered := start if start[1] else _LATER_NUMBER.match(tail):
-        number = int(numbered[1])
-        for row in rows(library.table):
-            if number in row.numbers[: 2 if library.has_older_numbers else 1]:
-                which = "".join(f", which is {name}" for name in row.names[:1])
-                yield row, (_BY_NUMBER, f"error {number} from {library.title}{which}")
+        return
+    if messages:
+        for field in _FIELD.finditer(tail):
+            if found := _longest_match(messages, tail[field.end() :]):
+                yield found
+                return
+    numbered = start if start[1] else _LATER_NUMBER.match(tail)
+    if numbered is None:
+        return
+    number = int(numbered[1])
+    for row in rows(library.table):
+        numbers = row.numbers[:2] if library.has_older_numbers else row.numbers[:1]
+        if number in numbers:
+            evidence = f"error {number} from {library.title}"
+            if row.names:
+                evidence += f", which is {row.names[0]}"
+            yield row, (_BY_NUMBER, evidence)
 
 
 _Found = tuple[Row, tuple[int, str]]
 _Index = dict[bytes, list[tuple[bytes, _Found]]]
 """Words and what they stand for, under their first letters, and the longest first."""
-_KEY = 4
+_KEY_LENGTH = 4
 
 
-def _longest(index: _Index, text: bytes) -> _Found | None:
-    for word, found in index.get(text[:_KEY], ()):
+def _longest_match(index: _Index, text: bytes) -> _Found | None:
+    """Return what the longest word at the start of *text* stands for, if there is one."""
+    for word, found in index.get(text[:_KEY_LENGTH], ()):
         if text.startswith(word):
             return found
     return None
 
 
 @functools.cache
-def _words(table: str, prefix: str, title: str) -> tuple[_Index, _Index]:
-    """All that may directly follow a wrapper, and the messages, which may also come later."""
+def _indexes(table: str, prefix: str, title: str) -> tuple[_Index, _Index]:
+    """Return an index of all that may directly follow a wrapper, and one of the messages alone.
+
+    A message may also come later in the line.
+    """
     names: dict[bytes, _Found] = {}
     messages: dict[bytes, _Found] = {}
     for row in rows(table):
@@ -113,12 +129,12 @@ def _words(table: str, prefix: str, title: str) -> tuple[_Index, _Index]:
             for word in (name.lower().encode(), short, short.replace(b"_", b"")):
                 names.setdefault(word, (row, (_BY_NAME, f'"{name}"')))
         for message in row.messages:
-            messages[squeeze(message.encode())] = row, (_BY_MESSAGE, f'"{message}" from {title}')
-    return _index(names | messages), _index(messages)
+            messages[squeeze(message)] = row, (_BY_MESSAGE, f'"{message}" from {title}')
+    return _build_index(names | messages), _build_index(messages)
 
 
-def _index(words: dict[bytes, _Found]) -> _Index:
+def _build_index(words: dict[bytes, _Found]) -> _Index:
     index: _Index = {}
     for word in sorted(words, key=len, reverse=True):
-        index.setdefault(word[:_KEY], []).append((word, words[word]))
+        index.setdefault(word[:_KEY_LENGTH], []).append((word, words[word]))
     return index

@@ -32,7 +32,7 @@ _DRIVER_CALLS = (
 )
 
 
-def _maths(title: str, calls: str) -> Library:
+def _maths_library(title: str, calls: str) -> Library:
     word = title.lower()
     rest = rf"_?status(?:_{_COMPARED})?|{_KIND}{_FAILED}|(?:{calls}){_CALL}|\)"
     return Library(title, word, f"{word}_status_", {word: rest})
@@ -68,11 +68,11 @@ LIBRARIES = (
         | {"cuinit": f"{_CALL}|:", "curesult": ""},
         has_older_numbers=False,
     ),
-    _maths("cuBLAS", "create|lt|[sdhcz]?ge[mt]|set|destroy"),
-    _maths("cuDNN", "create|conv|[gs]et|find|backend|batch|rnn|pool|destroy"),
-    _maths("cuRAND", "create|generate|set"),
-    _maths("cuSOLVER", "dn|sp|mg"),
-    _maths("cuSPARSE", "create|sp|[sdczx]csr"),
+    _maths_library("cuBLAS", "create|lt|[sdhcz]?ge[mt]|set|destroy"),
+    _maths_library("cuDNN", "create|conv|[gs]et|find|backend|batch|rnn|pool|destroy"),
+    _maths_library("cuRAND", "create|generate|set"),
+    _maths_library("cuSOLVER", "dn|sp|mg"),
+    _maths_library("cuSPARSE", "create|sp|[sdczx]csr"),
     Library(
         "cuFFT",
         "cufft",

@@ -1,4 +1,4 @@
-"""Read a table.
+"""Reads the error table of one library.
 
 Each line is one error, as ``numbers | meaning | names | messages``. The meaning is a key in
 `meanings`. Messages are separated by " / ". One in square brackets could come from any program,
@@ -25,10 +25,10 @@ def rows(table: str) -> list[Row]:
     data = pkgutil.get_data(__name__, f"{table}.txt")
     assert data is not None
     lines = data.decode("ascii").splitlines()
-    return [_row(*line.split("|")) for line in lines if not line.startswith("#")]
+    return [_parse_row(*line.split("|")) for line in lines if not line.startswith("#")]
 
 
-def _row(numbers: str, meaning: str, names: str, text: str = "") -> Row:
+def _parse_row(numbers: str, meaning: str, names: str, text: str = "") -> Row:
     messages = text.strip().split(" / ") if text else []
     return Row(
         tuple(map(int, numbers.split())),
