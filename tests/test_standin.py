@@ -28,8 +28,8 @@ def code(call, *arguments):
         return error.code if isinstance(error, cuda.CudaError) else error.value
     return 0
 
-def say(*words):
-    print(*words, flush=True)
+def say(*values):
+    print(*values, flush=True)
     sys.stdin.readline()
 """
 NVML = "import pynvml as nv; nv.nvmlInit(); card = nv.nvmlDeviceGetHandleByIndex\n"
@@ -102,7 +102,8 @@ def test_racing_processes_get_exactly_what_fits(tmp_path, start):
         child.hear()
     for child in children:
         child.resume()
-    assert sum(int(child.hear()) for child in children) * MiB == machine.used(0) == 20 * GiB
+    assert sum(int(child.hear()) for child in children) * MiB == 20 * GiB
+    assert machine.used(0) == 20 * GiB
     assert machine.refusals == 6
 
 
@@ -129,7 +130,8 @@ def test_memory_can_linger_after_a_death(tmp_path, start):
     holder.hear()
     holder.kill()
     holder.wait()
-    assert (machine.used(0), machine.processes(0)) == (CONTEXT, {})
+    assert machine.used(0) == CONTEXT
+    assert machine.processes(0) == {}
     time.sleep(1.0)
     assert machine.used(0) == 0
 
@@ -255,7 +257,10 @@ def test_pytorch_allocates_up_to_its_cap(tmp_path, start, settings):
         say()
     """
     child = start(machine, script, PYTORCH_CUDA_ALLOC_CONF=settings)
-    assert int(child.hear()) == machine.used(0) - CONTEXT >= GiB
+    reserved = int(child.hear())
+    assert reserved == machine.used(0) - CONTEXT
+    assert reserved >= GiB
     child.resume()
     child.hear()
-    assert (machine.used(0), machine.refusals) == (CONTEXT, 0)
+    assert machine.used(0) == CONTEXT
+    assert machine.refusals == 0

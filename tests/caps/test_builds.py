@@ -71,16 +71,19 @@ def test_placement_skips_the_cards_that_a_known_framework_cannot_use(build):
 
 def test_a_refusal_names_build_card_and_fix_wherever_it_comes(build):
     lab = with_torch(build(AMPERE), "10.2", "sm_75")
-    words = r"(?s)PyTorch 1.5 \(CUDA 10.2.*RTX 3090 \(compute capability 8.6\).*CUDA 11.1 or later"
-    with pytest.raises(IncompatibleError, match=words):
+    pattern = (
+        r"(?s)PyTorch 1.5 \(CUDA 10.2.*RTX 3090 \(compute capability 8.6\).*CUDA 11.1 or later"
+    )
+    with pytest.raises(IncompatibleError, match=pattern):
         lab.holder("backend='torch'")
     assert lab.leases() == []
-    with pytest.raises(IncompatibleError, match=words):
+    with pytest.raises(IncompatibleError, match=pattern):
         lab.holder("0.25")("import torch")
     early = lab.command(
         "run", "--mem", "0.25", sys.executable, "-c", "print('begun')\nimport torch"
     )
-    assert (early.returncode, early.stdout) == (125, "")
+    assert early.returncode == 125
+    assert early.stdout == ""
     late = lab.command("run", "--mem", "0.25", sys.executable, "-c", "__import__('torch')")
     assert "IncompatibleError: PyTorch 1.5" in late.stderr
 
@@ -119,7 +122,8 @@ def test_a_gpu_error_leaves_a_block_with_a_note_and_otherwise_as_it_was(build):
     same, frames, [note] = job(
         "acquire('8GiB'); cuda.context(); block = cuda.alloc(7 * GiB)\n" + cublas
     )
-    assert (same, frames) == (True, ["fail"])
+    assert same is True
+    assert frames == ["fail"]
     assert "uses 7.5 GiB of its 8.0 GiB budget" in note
     assert "Likely cause: own_out_of_memory" in note
     job("cuda.free(block)")
@@ -135,7 +139,8 @@ def test_a_gpu_error_leaves_a_block_with_a_note_and_otherwise_as_it_was(build):
     [("64_112", [11, 2]), ("64_100", [10, 0]), ("64_12", [12]), ("11.8", [11, 8]), ("64", None)],
 )
 def test_tensorflows_cuda_version_is_plausible_or_unknown(tmp_path, written, cuda):
-    (platform := tmp_path / "tensorflow/python/platform").mkdir(parents=True)
+    platform = tmp_path / "tensorflow/python/platform"
+    platform.mkdir(parents=True)
     info = f"build_info = {{'cuda_version': '{written}', 'is_cuda_build': True}}"
     (platform / "build_info.py").write_text(info)
     build = read("tensorflow", str(tmp_path))

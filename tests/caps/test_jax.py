@@ -49,7 +49,8 @@ def test_a_child_that_knows_nothing_of_gpusession_is_capped(build):
 def test_the_variables_cap_a_framework_that_runs_none_of_our_code(build):
     job = build(1).holder("'8GiB'")
     options = job(OPTIONS)
-    assert (int(options["memory_fraction"] * TOTAL), options["preallocate"]) == (7 * GiB, False)
+    assert int(options["memory_fraction"] * TOTAL) == 7 * GiB
+    assert options["preallocate"] is False
     assert job("os.environ['CUPY_GPU_MEMORY_LIMIT']") == str(7 * GiB)
 
 

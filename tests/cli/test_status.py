@@ -1,4 +1,4 @@
-"""``gpusession status``."""
+"""`gpusession status`: its page, its JSON and its errors."""
 
 import json
 import signal
@@ -23,10 +23,10 @@ def lab(build):
 def test_it_fits_80_columns_and_shows_everything(lab):
     shown = lab.command("status", COLUMNS="200").stdout
     assert max(map(cell_len, shown.splitlines())) <= 80
-    for words in ("7.0 used, 7.5 reserved, 9.3 GiB free", "4.5 GiB of 12.0 GiB", "[bold]\u5b66"):
-        assert words in shown
-    for words in ("(no lease)", "(display)", "GPU is lost", "Queue", "a whole GPU"):
-        assert words in shown
+    for text in ("7.0 used, 7.5 reserved, 9.3 GiB free", "4.5 GiB of 12.0 GiB", "[bold]\u5b66"):
+        assert text in shown
+    for text in ("(no lease)", "(display)", "GPU is lost", "Queue", "a whole GPU"):
+        assert text in shown
 
 
 def test_colour_and_encoding_follow_the_terminal(lab):
@@ -43,17 +43,20 @@ def test_json_has_the_promised_keys_and_watch_repeats_it(lab):
     good, lost = first["gpus"]
     assert {"index", "uuid", "name", "total", "used", "available", "leases"} <= set(good)
     assert {"pid", "user", "label", "memory", "used"} <= set(good["leases"][0])
-    assert (good["total"], lost["total"], first["queue"][0]["label"]) == (24 * GiB, None, "next")
+    assert good["total"] == 24 * GiB
+    assert lost["total"] is None
+    assert first["queue"][0]["label"] == "next"
     assert second["gpus"][0]["leases"][0]["age"] > good["leases"][0]["age"]
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"), [(["staus"], "staus"), ([], "COMMAND"), (["status"], "mismatch")]
+    ("arguments", "text"), [(["staus"], "staus"), ([], "COMMAND"), (["status"], "mismatch")]
 )
-def test_a_failure_is_one_line(build, arguments, words):
+def test_a_failure_is_one_line(build, arguments, text):
     done = build(1, init_error=18).command(*arguments)
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
-    assert words in done.stderr
+    assert done.returncode == 2
+    assert len(done.stderr.splitlines()) == 1
+    assert text in done.stderr
 
 
 def test_rows_can_be_told_apart_at_80_columns(build):
@@ -63,7 +66,8 @@ def test_rows_can_be_told_apart_at_80_columns(build):
         lab.holder(f"0.2, label={label!r}")
     shown = lab.command("status", COLUMNS="80").stdout
     assert max(map(len, shown.splitlines())) <= 80
-    assert all(label in "".join(shown.split()) for label in labels)
+    for label in labels:
+        assert label in "".join(shown.split())
 
 
 def test_a_machine_without_gpus_is_not_a_blank_line(build):

@@ -10,7 +10,7 @@ from tests.caps.test_builds import AMPERE, TURING, with_torch
 
 
 def doctor(lab, *arguments, **settings):
-    """The exit code, and the evidence by severity and cause."""
+    """Run `gpusession doctor`, and return its exit code and its evidence by severity and cause."""
     done = lab.command("doctor", "--json", *arguments, **settings)
     assert done.stderr == ""
     found = {}
@@ -23,7 +23,7 @@ def doctor(lab, *arguments, **settings):
 
 @pytest.fixture(scope="module")
 def bare(tmp_path_factory):
-    """A Python with no packages, so that only the machine can be at fault."""
+    """Return a Python with no packages, so that only the machine can be at fault."""
     venv.create(folder := tmp_path_factory.mktemp("bare"), symlinks=True)
     return str(folder / "bin/python")
 
@@ -33,12 +33,12 @@ def test_a_healthy_machine(build, bare):
     lab.holder("0.5, label='bert'")
     done = lab.command("doctor", "--python", bare)
     assert done.returncode == 0
-    for words in ("driver 580.95.05", '"bert"', "capability 8.6", "No problem was found."):
-        assert words in done.stdout
+    for text in ("driver 580.95.05", '"bert"', "capability 8.6", "No problem was found."):
+        assert text in done.stdout
 
 
 @pytest.mark.parametrize(
-    ("gpus", "options", "visible", "finding", "words"),
+    ("gpus", "options", "visible", "finding", "text"),
     [
         ([Gpu()], {"init_error": 18}, None, "error driver_mismatch", "version mismatch"),
         ([Gpu()], {}, "", "error visibility", "leaves no GPU"),
@@ -51,11 +51,12 @@ def test_a_healthy_machine(build, bare):
         ([Gpu()], {"cuda_error": 803}, None, "error driver_mismatch", "cuInit returned 803"),
     ],
 )
-def test_faults_of_the_machine(build, bare, gpus, options, visible, finding, words):
+def test_faults_of_the_machine(build, bare, gpus, options, visible, finding, text):
     settings = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
     code, found = doctor(build(*gpus, **options), "--python", bare, **settings)
-    assert (code, list(found)) == (int(finding.startswith("error")), [finding])
-    assert words in found[finding]
+    assert code == int(finding.startswith("error"))
+    assert list(found) == [finding]
+    assert text in found[finding]
 
 
 def test_a_slurm_job_without_a_gpu(build):
@@ -78,7 +79,8 @@ def test_a_full_machine_is_a_finding_and_not_a_hang(build):
     lab = with_torch(build(1), "12.4", "sm_86")
     outsider = lab.outsider(0, 23 * GiB + 200 * MiB)
     code, found = doctor(lab)
-    assert (code, f"pid {outsider.pid}" in found["error gpu_contention"]) == (1, True)
+    assert code == 1
+    assert f"pid {outsider.pid}" in found["error gpu_contention"]
     assert "No matrix product was run" in found["warning gpu_contention"]
 
 
@@ -92,7 +94,8 @@ def test_a_hanging_framework_is_a_finding_and_leaves_nothing(build):
     lab = with_torch(build(AMPERE, TURING), "10.2", "sm_75")
     (lab.folder / "torch/__init__.py").write_text("import time; time.sleep(600)")
     code, found = doctor(lab, "--timeout", "2")
-    assert (code, lab.leases()) == (1, [])
+    assert code == 1
+    assert lab.leases() == []
     assert "within 2 s" in found["error library_mismatch"]
     assert "RTX 3090" in found["warning arch_mismatch"]
 
@@ -108,5 +111,6 @@ def test_packages_that_overwrite_each_other(build):
 @pytest.mark.parametrize("python", ["/no/such/python", "true"])
 def test_a_bad_interpreter_gets_one_line(build, python):
     done = build(1).command("doctor", "--python", python)
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert done.returncode == 2
+    assert len(done.stderr.splitlines()) == 1
     assert python in done.stderr

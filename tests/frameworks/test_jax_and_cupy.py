@@ -38,8 +38,8 @@ def test_a_simulated_session_runs_on_the_cpu(build):
 
 @pytest.mark.parametrize("backend", ["torch", "cupy"])
 def test_a_cuda_13_wheel_is_refused_on_an_old_card_and_an_old_driver(build, backend):
-    for lab, words in ((build(Gpu(capability=(7, 0))), "7.0"), (build(1, cuda=12040), "580")):
-        with pytest.raises(IncompatibleError, match=f"(?s)CUDA 13.*{words}"):
+    for lab, detail in ((build(Gpu(capability=(7, 0))), "7.0"), (build(1, cuda=12040), "580")):
+        with pytest.raises(IncompatibleError, match=f"(?s)CUDA 13.*{detail}"):
             lab.holder(f"backend={backend!r}")
 
 

@@ -43,7 +43,8 @@ def test_it_starts_cleanly_with_the_pin_and_its_own_sitecustomize(build, python)
     code = "import os, sitecustomize as s; print(os.environ['CUDA_VISIBLE_DEVICES'] + str(s.MINE))"
     path = f"{lab.folder}{os.pathsep}{lab.env['PYTHONPATH']}"
     done = lab.command("run", "--devices", "1", python, "-c", code, PYTHONPATH=path)
-    assert (done.stdout, len(done.stderr.splitlines())) == ("17\n", 1)
+    assert done.stdout == "17\n"
+    assert len(done.stderr.splitlines()) == 1
     assert len(lab.command("run", python, "-c", "pass").stderr.splitlines()) == 1
 
 
@@ -66,7 +67,8 @@ def test_theano_lands_on_the_second_exclusive_card_at_the_first_try(build, pytho
     done = lab.command("run", "--mem", "8G", python, "-c", THEANO, THEANO_FLAGS=flags)
     assert done.stdout == "cuda0 0 float32 0.29\n"
     assert "not held to the budget" in done.stderr
-    assert (lab.machine.peak(1), lab.machine.refusals) == (500 * MiB, 0)
+    assert lab.machine.peak(1) == 500 * MiB
+    assert lab.machine.refusals == 0
 
 
 def test_pytorch_before_2_10_gets_the_cap(build):
@@ -89,18 +91,23 @@ except torch.OutOfMemoryError:
 
 def test_the_old_build_is_refused_before_the_job_starts(build, python):
     lab = build(Gpu(name="RTX 3090"), runtime=True)
-    (script := lab.folder / "train.py").write_text("print('begun')\n" + TENSORFLOW)
+    script = lab.folder / "train.py"
+    script.write_text("print('begun')\n" + TENSORFLOW)
     done = lab.command("run", python, script)
-    assert (done.returncode, done.stdout) == (125, "")
-    for words in ("TensorFlow 1.15", "CUDA 10.0", "RTX 3090", "CUDA 11.1 or later"):
-        assert words in done.stderr
+    assert done.returncode == 125
+    assert done.stdout == ""
+    for text in ("TensorFlow 1.15", "CUDA 10.0", "RTX 3090", "CUDA 11.1 or later"):
+        assert text in done.stderr
     indirect = lab.command("run", "sh", "-c", f"{python} {script}")
     assert "IncompatibleError: TensorFlow 1.15" in indirect.stderr
     code, found = doctor(lab, "--python", python)
-    assert (code, "RTX 3090" in found["error arch_mismatch"]) == (1, True)
+    assert code == 1
+    assert "RTX 3090" in found["error arch_mismatch"]
 
 
 def test_the_old_build_is_given_the_card_that_it_can_use(build, python):
     lab = build(Gpu(), TURING, runtime=True)
     done = lab.command("run", python, "-c", TENSORFLOW, LD_PRELOAD="")
-    assert (done.returncode, lab.machine.peak(0), lab.machine.peak(1) > GiB) == (0, 0, True)
+    assert done.returncode == 0
+    assert lab.machine.peak(0) == 0
+    assert lab.machine.peak(1) > GiB

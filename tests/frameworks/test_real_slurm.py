@@ -67,7 +67,7 @@ except gpusession.GpuSessionError as error:
 
 @pytest.fixture
 def node(build, request):
-    """Its working folder has `claim`, which prints what its arguments to `acquire` get."""
+    """Start a Slurm node. Its working folder has `claim`, which prints what `acquire` grants."""
     lab = build(4)
     part, count = getattr(request, "param", ("shard", 16))
     host = socket.gethostname().split(".")[0]
@@ -124,9 +124,8 @@ def test_every_way_of_starting_a_process_gets_the_jobs_gpu(node):
     node(f"held = srun('--gres=gpu:1', {SHOW.format(170)!r}); held.stdout.readline()")
     # An adopted ssh session has only the job's number.
     ssh = "env $(env | grep -Eo '^(SLURM|CUDA)[^=]*' | grep -v CONF | sed 's/^/-u /')"
-    (folder := Path(node("os.getcwd()"))).joinpath("ssh").write_text(
-        f"{ssh} SLURM_JOB_ID=$SLURM_JOB_ID ./claim"
-    )
+    folder = Path(node("os.getcwd()"))
+    (folder / "ssh").write_text(f"{ssh} SLURM_JOB_ID=$SLURM_JOB_ID ./claim")
     for command in (
         "sbatch --wait --gres=gpu:1 -o batch.out --wrap ./claim; cat batch.out",
         "sbatch --wait --gres=gpu:1 -o step.out --wrap 'srun ./claim'; cat step.out",
@@ -177,4 +176,5 @@ def test_a_job_with_a_quarter_of_a_gpu_cannot_take_more(node, gres):
     assert "may use only 25%" in refusal
     twice = "sh -c './claim mem=0.2 5 & ./claim mem=0.2 5; wait'"
     refusal, granted = grants(node, f"srun --gres={gres} {twice}")
-    assert (granted, "which is held by" in refusal) == ("cuda:0 0 0.2", True)
+    assert granted == "cuda:0 0 0.2"
+    assert "which is held by" in refusal

@@ -67,7 +67,7 @@ def bare(uuid):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Both workers discover the same GPUs, so each address is handed out twice over."""
+    """Start a local cluster. Both workers discover the same GPUs, so each is handed out twice."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lab = Lab(folder, Machine(folder, [Gpu()] * 2))
@@ -98,7 +98,9 @@ def test_two_stages_each_task_on_its_own_gpu_and_within_its_share(cluster):
     assert len(results) == 24
     assert {address for address, *_ in results} == set(lab.machine.uuids)
     for address, computed_on, memory, attempt, *_ in results:
-        assert (computed_on, memory, attempt) == (bare(address), OFFER // 2, 0)
+        assert computed_on == bare(address)
+        assert memory == OFFER // 2
+        assert attempt == 0
     assert sum(total for *_, total, _ in results) == sum(range(3000))
     assert len({worker for *_, worker in results}) < 24  # Spark did reuse its workers.
     assert lab.machine.refusals == 0
@@ -180,8 +182,8 @@ def test_a_reused_worker_moves_if_it_can_and_refuses_if_it_is_bound(build):
         OFFER,
         None,
     )
-    words = r"spark\.task.*spark\.python\.worker\.reuse"
-    with pytest.raises(Exception, match=words) as caught:
+    pattern = r"spark\.task.*spark\.python\.worker\.reuse"
+    with pytest.raises(Exception, match=pattern) as caught:
         worker("given('1'); acquire()")
     assert caught.typename == "ReselectionError"
     assert worker("given('0'); acquire(0.5).index") == 0
@@ -198,7 +200,7 @@ def test_several_addresses_and_a_renumbered_container(build):
 
 
 @pytest.mark.parametrize(
-    ("code", "words"),
+    ("code", "pattern"),
     [
         ("given('7'); acquire()", "'7', which is no GPU.*discoveryScript"),
         ("given('0'); acquire('99GiB')", "(?s)never give.*spark.task.resource.gpu.amount"),
@@ -209,8 +211,8 @@ def test_several_addresses_and_a_renumbered_container(build):
         ),
     ],
 )
-def test_what_cannot_work_names_the_spark_setting(build, code, words):
-    with pytest.raises(Exception, match=words):
+def test_what_cannot_work_names_the_spark_setting(build, code, pattern):
+    with pytest.raises(Exception, match=pattern):
         build(2).process()(TASK + "gpusession.Session; " + code)
 
 

@@ -137,7 +137,8 @@ def test_its_pool_outlasts_a_shrink_and_a_release(lab):
     job = lab.holder("'8GiB', devices=[0]")
     job(IMPORT + "x = empty(4 * GiB); dev.resize('2GiB')")
     assert "stays at 8.0 GiB" in job.said
-    assert [lease["memory"] for lease in lab.leases()] == [job("dev.memory")] == [8 * GiB]
+    assert [lease["memory"] for lease in lab.leases()] == [8 * GiB]
+    assert job("dev.memory") == 8 * GiB
     job("del x; dev.release()")
     assert lab.status()["gpus"][0]["available"] < 20 * GiB
     assert job("acquire('2GiB').memory") == 8 * GiB
@@ -203,14 +204,16 @@ def test_two_servers_with_it_both_stay_in_their_budgets(build):
         job.result()
         job.start("fits(run, 2 * GiB), fits(run, 3 * GiB + 512 * MiB)")
     assert [job.result() for job in jobs] == [(True, False)] * 2
-    assert all(lab.machine.processes(0)[job.pid] <= job("dev.memory") for job in jobs)
+    for job in jobs:
+        assert lab.machine.processes(0)[job.pid] <= job("dev.memory")
     assert lab.machine.refusals == 0
 
 
 def test_the_two_server_example(build):
     lab = build(Gpu(8 * GiB), runtime=True)
     done = lab.run(ROOT / "examples/two_servers.py", TF_CPP_MIN_LOG_LEVEL="3")
-    assert (done.stdout.count("holds 1 GiB"), done.returncode) == (2, 0), done.stderr
+    assert done.stdout.count("holds 1 GiB") == 2, done.stderr
+    assert done.returncode == 0, done.stderr
     assert 2 * GiB < lab.machine.peak(0) < 8 * GiB
 
 

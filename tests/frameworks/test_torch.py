@@ -41,7 +41,8 @@ def test_the_cap_holds_and_cuda_starts_only_with_the_program(lab, order):
         "cuda:0",
         7 * GiB,
     )
-    assert (lab.machine.peak(0), lab.machine.peak(1)) == (0, 7 * GiB + 500 * MiB)
+    assert lab.machine.peak(0) == 0
+    assert lab.machine.peak(1) == 7 * GiB + 500 * MiB
     assert job("os.environ['PYTORCH_ALLOC_CONF']") == "max_split_size_mb:512"
     assert "gpusession" not in job.said
 
@@ -168,7 +169,7 @@ def test_data_loader_workers_leave_the_lease_alone(lab, method):
 
 
 def torchrun(lab, *script, **settings):
-    """The stand-in's preloaded library keeps the rendezvous on loopback."""
+    """Run a script under torchrun. The stand-in's preload keeps the rendezvous on loopback."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launcher += [
         "--rdzv-backend",
@@ -197,7 +198,8 @@ def torchrun(lab, *script, **settings):
 def test_each_rank_of_torchrun_fills_its_own_gpu(build):
     lab = build(3, runtime=True)
     lab.holder("devices=[0]")
-    (script := lab.folder / "rank.py").write_text(
+    script = lab.folder / "rank.py"
+    script.write_text(
         IMPORT + "import gpusession; dev = gpusession.acquire()\n"
         "seen, filled = torch.cuda.device_count(), fill(dev.device) >> 30\n"
         "print(f'{dev.device} of {seen} on {dev.index}: {filled}')"
@@ -210,7 +212,8 @@ def test_each_rank_of_torchrun_fills_its_own_gpu(build):
 
 def test_the_distributed_example(lab):
     printed = torchrun(lab, ROOT / "examples/distributed.py", GPUSESSION_SIMULATE="2x24GiB")
-    assert all(f"rank {n}: slope 3.00 on GPU {n}" in printed for n in range(2))
+    assert "rank 0: slope 3.00 on GPU 0" in printed
+    assert "rank 1: slope 3.00 on GPU 1" in printed
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "cupy"])
@@ -239,9 +242,11 @@ def test_doctor_names_an_old_cublas_on_the_library_path_although_it_is_not_loade
 )
 def test_a_script_that_drops_the_cap_is_told(lab, start, told):
     code = "import time, torch; torch.empty(8, device='cuda'); time.sleep(2)"
-    (script := lab.folder / "go.sh").write_text(f'{start.format(sys.executable)} -c "{code}"')
+    script = lab.folder / "go.sh"
+    script.write_text(f'{start.format(sys.executable)} -c "{code}"')
     done = lab.command("run", "--mem", "8G", "--", "sh", script)
-    assert (done.returncode, done.stderr.count("PyTorch is not held to the budget")) == (0, told)
+    assert done.returncode == 0
+    assert done.stderr.count("PyTorch is not held to the budget") == told
 
 
 QUERIES = """
@@ -253,7 +258,8 @@ QUERIES = """
 """
 
 
-def told(free, total):
+def query_results(free, total):
+    """Return what `QUERIES` gives for these amounts in GiB."""
     return (free * GiB, total * GiB), (free * GiB, total * GiB), total * GiB
 
 
@@ -261,15 +267,16 @@ def test_it_reports_the_lease_whatever_neighbours_do(lab):
     job = lab.process()
     job(IMPORT + "from torch.cuda import mem_get_info; dev = acquire('8GiB', devices=0)")
     lab.holder("'8GiB', devices=0", uses=6 * GiB)
-    assert job(QUERIES) == told(7, 7)
+    assert job(QUERIES) == query_results(7, 7)
     job("x = torch.empty(2 * GiB, dtype=torch.uint8, device='cuda'); dev.resize('10GiB')")
-    assert job(QUERIES) == told(7, 9)
+    assert job(QUERIES) == query_results(7, 9)
     child = f"import torch; print({''.join(QUERIES.split())})"
     said = job(f"import subprocess; subprocess.check_output([sys.executable, '-c', {child!r}])")
-    assert said.decode().strip() == str(told(9, 9))
+    assert said.decode().strip() == str(query_results(9, 9))
     job("torch.cuda.set_per_process_memory_fraction(0.25)")  # Of the card.
     free, total = job("mem_get_info()")
-    assert (3.8 * GiB < free < 4 * GiB, total) == (True, 9 * GiB)
+    assert 3.8 * GiB < free < 4 * GiB
+    assert total == 9 * GiB
     assert 0 <= free - job("fill()") < 2**26
 
 
@@ -293,8 +300,8 @@ for size in (1, 1.5, 2, 2.5, 3):  # Each is too large for the blocks that are ca
 
 def test_a_peak_has_the_spike_and_not_the_cache_and_a_grown_job_is_retried(lab):
     for spike in (4, 8):
-        words = "--mem", "auto", "--label", "job", sys.executable, "-c", SPIKY.format(spike)
-        assert lab.command("run", *words).returncode == 0
+        argv = "--mem", "auto", "--label", "job", sys.executable, "-c", SPIKY.format(spike)
+        assert lab.command("run", *argv).returncode == 0
     lab.holder("'auto', label='job', growth=False, backend='torch'")(
         SPIKY.format(5) + "dev.release()"
     )
@@ -334,7 +341,10 @@ def test_a_job_that_has_shared_a_tensor_is_not_parked(build):
 
 @pytest.mark.parametrize("seeded", [False, True])
 def test_a_warm_start_is_capped_and_has_the_random_numbers_of_a_cold_one(lab, seeded):
-    (lab.folder / "model.py").write_text(IMPORT + "torch.manual_seed(1)" * seeded)
+    model = IMPORT
+    if seeded:
+        model += "torch.manual_seed(1)"
+    (lab.folder / "model.py").write_text(model)
     job = lab.process()
     outcomes = job(f"""
         sys.path.append({str(lab.folder)!r})
@@ -347,7 +357,8 @@ def test_a_warm_start_is_capped_and_has_the_random_numbers_of_a_cold_one(lab, se
         list(gpusession.Executor("8GiB", preload=["torch", "model"]).map(task, range(3)))
     """)
     assert [outcome[:2] for outcome in outcomes] == [(7 * GiB, [])] * 3
-    assert (len({outcome[2] for outcome in outcomes}), job.said) == (1 if seeded else 3, "")
+    assert len({outcome[2] for outcome in outcomes}) == (1 if seeded else 3)
+    assert job.said == ""
 
 
 def test_a_warm_start_has_the_engines_of_cudnn_loaded(lab):
@@ -357,7 +368,8 @@ def test_a_warm_start_has_the_engines_of_cudnn_loaded(lab):
         pool = gpusession.Executor("8GiB", preload="torch")
         pool.submit(Path("/proc/self/maps").read_text).result()
     """)
-    assert ("libcudnn_engines_precompiled.so.9" in maps, job.said) == (True, "")
+    assert "libcudnn_engines_precompiled.so.9" in maps
+    assert job.said == ""
 
 
 def test_its_settings_can_be_carried_to_a_task(lab):

@@ -38,7 +38,8 @@ def test_a_containers_list(build, cards, value, given):
 
 def test_the_discovery_script_lists_the_usable_gpus(build):
     lab = build(Gpu(), Gpu(mode="prohibited"), Gpu(lost=True), Gpu())
-    (script := lab.folder / "discover").write_text(lab.command("spark-discover", "--script").stdout)
+    script = lab.folder / "discover"
+    script.write_text(lab.command("spark-discover", "--script").stdout)
     script.chmod(0o755)
     found = json.loads(subprocess.check_output([script], env=lab.env))
     assert found == {"name": "gpu", "addresses": lab.machine.uuids[::3]}
@@ -48,7 +49,9 @@ def test_the_discovery_script_lists_the_usable_gpus(build):
 
 def test_mig_slices_have_no_indices_to_give(build):
     done = build(Gpu(mig=(10 * GiB, 10 * GiB))).command("spark-discover", "--indices")
-    assert (done.returncode, done.stdout, "no index" in done.stderr) == (2, "", True)
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert "no index" in done.stderr
 
 
 @pytest.mark.parametrize("value", ["none", "7", "GPU-deadbeef"])

@@ -25,7 +25,7 @@ def shown(job, node="gpu:2,shard:16", nodes=HERE):
 
 
 def with_scontrol(lab, output=""):
-    """Each call adds a line to the file `asked`."""
+    """Give the lab a stand-in `scontrol`. Each call of it adds a line to the file `asked`."""
     script = lab.folder / "scontrol"
     script.write_text(f"#!/bin/sh\necho >> {lab.folder}/asked\necho '{output}'\n")
     script.chmod(0o755)

@@ -31,13 +31,13 @@ def eventually(condition, within=30):
 
 
 class Process:
-    """Call it with code to run there."""
+    """A Python process that runs the code with which this object is called."""
 
-    def __init__(self, words, env, log):
+    def __init__(self, argv, env, log):
         self._log = log
         with open(log, "w") as stderr:
             self.popen = subprocess.Popen(
-                words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
+                argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr
             )
         self._answers = queue.Queue()
         self._listener = threading.Thread(target=self._listen, daemon=True)

@@ -15,7 +15,7 @@ def start_cuda():
 
 
 def run(code, names):
-    """Like a notebook cell: the value of the last line, if that is an expression."""
+    """Run code as a notebook cell, and return the value of its last line if it has one."""
     block = ast.parse(code)
     last = block.body.pop() if isinstance(block.body[-1], ast.Expr) else None
     exec(compile(block, "<test>", "exec"), names)

@@ -10,8 +10,9 @@ from desk import GPUSESSION, GiB, eventually
 
 RUN = [*GPUSESSION, "run", "--mem", "4G", "--devices", "1", "--"]
 START_A_SLEEPER = """
-    words, null = [sys.executable, "-c", "import time; time.sleep(60)"], subprocess.DEVNULL
-    subprocess.Popen(words, stdin=null, stdout=null, stderr=null).pid
+    argv = [sys.executable, "-c", "import time; time.sleep(60)"]
+    null = subprocess.DEVNULL
+    subprocess.Popen(argv, stdin=null, stdout=null, stderr=null).pid
 """
 
 
@@ -29,7 +30,8 @@ def test_the_command_is_pinned_capped_and_named_as_the_holder(desk):
 def test_run_exits_as_the_command_does(desk, code):
     script = f"import ctypes; print('out', flush=True); ctypes.windll.kernel32.ExitProcess({code})"
     done = desk.command("run", "--", sys.executable, "-c", script)
-    assert (done.returncode, done.stdout) == (code, "out\n")
+    assert done.returncode == code
+    assert done.stdout == "out\n"
     assert "peak memory unknown" in done.stderr
 
 
@@ -76,13 +78,15 @@ def test_a_batch_file_is_found_on_the_path(desk):
     (desk.folder / "train.bat").write_text("@echo %CUDA_VISIBLE_DEVICES%\n")
     path = f"{desk.folder};{os.environ['PATH']}"
     done = desk.command("run", "--devices", 1, "--", "train", PATH=path)
-    assert (done.returncode, done.stdout) == (0, "1\n")
+    assert done.returncode == 0
+    assert done.stdout == "1\n"
 
 
 def test_run_refuses_clearly(desk):
     assert desk.command("run", "--", "no-such-program").returncode == 127
     done = desk.command("run", "--strict", "--", sys.executable, "-c", "print('ran')")
-    assert (done.returncode, done.stdout) == (125, "")
+    assert done.returncode == 125
+    assert done.stdout == ""
     assert "--strict cannot work" in done.stderr
     assert "--mps" not in done.stderr
 
@@ -92,11 +96,13 @@ def test_status_shows_leases_and_the_queue(desk):
     desk.waiter("devices=0, label='second'")
     report = json.loads(desk.command("status", "--json").stdout)
     [lease] = report["gpus"][0]["leases"]
-    assert (lease["pid"], lease["used"]) == (holder.popen.pid, None)
+    assert lease["pid"] == holder.popen.pid
+    assert lease["used"] is None
     assert lease["user"] == os.environ["USERNAME"]
     assert [waiter["label"] for waiter in report["queue"]] == ["second"]
     page = desk.command("status").stdout
-    assert all(word in page for word in ("Stand-in 8G", "first", "Queue", "second"))
+    for text in ("Stand-in 8G", "first", "Queue", "second"):
+        assert text in page
 
 
 def test_history_works_and_the_queue_says_that_it_does_not(desk):
@@ -110,12 +116,15 @@ def test_history_works_and_the_queue_says_that_it_does_not(desk):
     ]
     for command in (["submit", "--", *sleep], ["wait"]):
         done = desk.command(*command)
-        assert (done.returncode, "does not work on Windows" in done.stderr) == (2, True)
+        assert done.returncode == 2
+        assert "does not work on Windows" in done.stderr
 
 
 def test_parking_says_that_it_needs_linux(desk):
     low = desk.command("run", "--priority", "low", "--", sys.executable, "-c", "pass")
-    assert (low.returncode, "parking needs Linux" in low.stderr) == (0, True)
+    assert low.returncode == 0
+    assert "parking needs Linux" in low.stderr
     for verb in ("park", "resume"):
         done = desk.command(verb, 1)
-        assert (done.returncode, "Parking needs Linux" in done.stderr) == (2, True)
+        assert done.returncode == 2
+        assert "Parking needs Linux" in done.stderr

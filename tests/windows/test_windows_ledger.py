@@ -31,7 +31,12 @@ def test_a_killed_holder_wakes_the_waiter_and_is_swept(desk):
     holder.kill()
     assert waiter.result() == 0
     assert [lease["pid"] for lease in desk.leases()] == [waiter.popen.pid]
-    eventually(lambda: waiter("dev.release(); dev = acquire(); dev.release()") or is_empty(desk))
+
+    def is_empty_after_a_claim():
+        waiter("dev.release(); dev = acquire(); dev.release()")
+        return is_empty(desk)
+
+    eventually(is_empty_after_a_claim)
 
 
 def is_empty(desk):
@@ -41,8 +46,9 @@ def is_empty(desk):
 def test_a_child_does_not_keep_a_dead_parents_lease(desk):
     holder = desk.holder("0.5")
     child = holder("""
-        words, null = [sys.executable, "-c", "import time; time.sleep(60)"], subprocess.DEVNULL
-        subprocess.Popen(words, close_fds=False, stdin=null, stdout=null, stderr=null).pid
+        argv = [sys.executable, "-c", "import time; time.sleep(60)"]
+        null = subprocess.DEVNULL
+        subprocess.Popen(argv, close_fds=False, stdin=null, stdout=null, stderr=null).pid
     """)
     try:
         holder.kill()
@@ -112,7 +118,8 @@ def test_a_resize_waits_for_a_reader_of_its_record(desk):
     with open(record):
         holder.start("dev.resize('4GiB'); dev.memory")
         time.sleep(0.3)
-    assert holder.result() == desk.leases()[0]["memory"] == 4 * 2**30
+    assert holder.result() == 4 * 2**30
+    assert desk.leases()[0]["memory"] == 4 * 2**30
 
 
 def test_a_removed_file_loses_its_name_while_it_is_open(desk):

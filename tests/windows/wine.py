@@ -28,9 +28,9 @@ PACKAGES = {"wine": ["wine", "wine64"], COMPILER: ["gcc-mingw-w64-x86-64-win32"]
 TEST_WHEELS = ["pytest>=8", "pytest-timeout", "colorama"]
 
 
-def run(*words, **options):
-    if subprocess.run(words, stdin=subprocess.DEVNULL, **options).returncode:
-        sys.exit(f"This failed: {' '.join(map(str, words))}")
+def run(*argv, **options):
+    if subprocess.run(argv, stdin=subprocess.DEVNULL, **options).returncode:
+        sys.exit(f"This failed: {' '.join(map(str, argv))}")
 
 
 def need_programs():
