@@ -45,9 +45,18 @@ def ending_of(error: BaseException | None, grant: Grant | None) -> Ending:
         reason = error.__context__ or error  # A program that logs its error exits from the handler.
     return Ending(
         code,
-        error=error_line("".join(traceback.format_exception_only(reason))),
+        error=error_line(_as_python_prints(reason)),
         out_of_memory=grant is not None and ran_out_of_memory(describe_error(reason), grant),
     )
+
+
+def _as_python_prints(error: BaseException) -> str:
+    """Returns what would stand at the end of the log, had this error ended a submitted job."""
+    if not isinstance(error, SystemExit):
+        return "".join(traceback.format_exception_only(error))
+    if error.code is None or isinstance(error.code, int):
+        return ""
+    return str(error.code)
 
 
 def exit_code_of(exit: SystemExit) -> int:
