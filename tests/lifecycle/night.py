@@ -1,0 +1,152 @@
+"""One user's night on a lab: what they do, and a record of it from which the outcome follows."""
+
+import dataclasses
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from .store import ENDED, read_jobs
+from .sweeps import Work
+
+#: Seconds. It is patience, and no measure of speed.
+_LONGEST_NIGHT = 120
+
+
+@dataclasses.dataclass
+class Plan:
+    """What was asked of one job, and what has been done to it since."""
+
+    work: Work
+    options: dict[str, object]
+    #: The job adds a line to this file whenever it begins.
+    starts_file: str
+    #: When a `cancel` that covered it returned.
+    cancelled_by: float | None = None
+    was_killed: bool = False
+    #: Whether it was under way when some supervisor was killed.
+    may_be_lost: bool = False
+
+
+class Night:
+    def __init__(self, lab, seed):
+        self.lab = lab
+        self.random = random.Random(seed)
+        #: By the job's id.
+        self.plans: dict[int, Plan] = {}
+        self.killed_supervisors = 0
+        self._waits = []
+
+    def starts(self, id):
+        """Returns how many times the job has begun, by its own count."""
+        path = self.lab.folder / self.plans[id].starts_file
+        return len(path.read_text().splitlines()) if path.exists() else 0
+
+    # What the user does.
+
+    def submit(self, make_sweep):
+        sweep = make_sweep(self.random, list(self.plans))
+        first = len(self.plans) + 1
+        plans = [
+            Plan(work, dict(sweep.options), f"{number}.starts")
+            for number, work in enumerate(sweep.works, first)
+        ]
+        flags = ["--label", f"{make_sweep.__name__}-{first}"]
+        for flag, values in sweep.options.items():
+            for value in values if isinstance(values, list) else [values]:
+                flags += [flag, value]
+        lines = "".join(f"echo >> {plan.starts_file}; {plan.work.line}\n" for plan in plans)
+        ids = self.lab.submit(*flags, "--file", "-", stdin=lines, cwd=self.lab.folder)
+        self.plans.update(zip(ids, plans, strict=True))
+        print("submitted", ids, *flags)
+        return ids
+
+    def cancel(self, ids):
+        done = self.lab.command("cancel", *ids)
+        assert done.returncode == 0, done.stderr
+        for id in ids:
+            self.plans[id].cancelled_by = self.plans[id].cancelled_by or time.time()
+        print("cancelled", ids)
+
+    def follow_advice(self):
+        """Runs the commands that `status` names, and no others."""
+        status = self.lab.command("status")
+        assert status.returncode == 0, status.stderr
+        for advice in re.findall(r"`gpusession (wait|resume \d+)`", status.stdout + status.stderr):
+            print("was advised to", advice)
+            if advice == "wait":  # It blocks, and other advice may have to be followed meanwhile.
+                argv = [sys.executable, "-m", "gpusession", "wait"]
+                self._waits.append(subprocess.Popen(argv, env=self.lab.env))
+            else:
+                self.lab.command(*advice.split())
+
+    # What befalls the queue. Each does nothing if there is no such process just now.
+
+    def kill_the_runner(self):
+        self._kill_one("runner", self._queue_processes(leaders=False))
+
+    def kill_a_supervisor(self, of=None):
+        """*of* is the id of a job that is under way. Without it, any supervisor will do."""
+        supervisors = self._queue_processes(leaders=True)
+        if of is not None:
+            supervisors = [psutil.Process(read_jobs(self.lab)[of].pid).parent()]
+        if self._kill_one("supervisor", supervisors):
+            self.killed_supervisors += 1
+            for id, job in read_jobs(self.lab).items():
+                if job.state in ("running", "parked", "lost"):
+                    self.plans[id].may_be_lost = True
+
+    def kill_a_job(self):
+        ours = {process.pid for process in self.lab.detached()}
+        jobs = [job for job in read_jobs(self.lab).values() if job.pid in ours]
+        if jobs:
+            job = self.random.choice(jobs)
+            self.plans[job.id].was_killed = True
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+            print("killed job", job.id)
+
+    def _queue_processes(self, *, leaders):
+        """A supervisor is a fork of the runner, and differs in that it leads a session."""
+        found = []
+        for process in self.lab.detached():
+            with suppress(psutil.Error, ProcessLookupError):
+                is_of_queue = "gpusession._queue.runner" in " ".join(process.cmdline())
+                if is_of_queue and (os.getsid(process.pid) == process.pid) == leaders:
+                    found.append(process)
+        return found
+
+    def _kill_one(self, name, processes):
+        if not processes:
+            return False
+        victim = self.random.choice(processes)
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
+        print("killed", name, victim.pid)
+        return True
+
+    # The morning.
+
+    def sleep(self, meanwhile=None):
+        """Returns the store's jobs once all have ended. *meanwhile* is called once a second."""
+        deadline = time.monotonic() + _LONGEST_NIGHT
+        while True:
+            jobs = read_jobs(self.lab)
+            left = {id: (job.state, job.note) for id, job in jobs.items() if job.state not in ENDED}
+            if not left:
+                return jobs
+            assert time.monotonic() < deadline, f"these jobs never ended: {left}"
+            if meanwhile:
+                meanwhile()
+            time.sleep(1 if meanwhile else 0.1)
+
+    def close(self):
+        for process in self._waits:
+            process.kill()
+            process.wait()
