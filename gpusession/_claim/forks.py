@@ -1,4 +1,4 @@
-"""The one fork hook. ``import gpusession`` registers it, so this module imports next to nothing."""
+"""The claim's fork hook. ``import gpusession`` registers it, so this imports next to nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one owner of this process's state. CUDA's state belongs to the process, so ours does too."""
+"""This process's session, lease and pin. CUDA's state belongs to the process, so ours does too."""
 
 import atexit
 import enum

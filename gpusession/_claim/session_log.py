@@ -7,7 +7,9 @@ from .._boot._gpusession_reports import describe_error
 from .._core.lifecycle import Ending, Kind, Stop, error_line
 from .._core.out_of_memory import last_error
 from .._core.text import LONGEST_LABEL
+from .._os import exit_code
 from .._os.files import current_folder
+from .._store import memory_samples
 from .._store.jobs import LeaseFigures
 from .._store.recorder import Recorder, tolerated, write_together
 from .._store.transitions import NewJob
@@ -22,6 +24,8 @@ from .notice import ipython
 #: A loop may make sessions faster than a disk takes them. Beyond this many in a second, they are
 #: written together.
 _BURST = 20
+#: A script has ended by a `SystemExit` that `ExitWatch` did not see, as in `sys.exit(main())`.
+_UNKNOWN = Ending()
 
 
 class SessionLog:
@@ -60,6 +64,8 @@ class SessionLog:
         """Records the end of a session, which *error* has caused if it is not None."""
         if self._ended != hash((id(grant), grant.asked_at)):
             figures, ending = figures_of(lease), _ending(grant, lease, error)
+            if ending == _UNKNOWN and self._leave_to_the_exit(grant, lease):
+                return
             recorder = self._recorder if grant is self._grant else None
             if recorder is None:
                 recorder = _new_recorder(grant.asked_at, lease.holder.label)
@@ -84,6 +90,20 @@ class SessionLog:
     def flush(self) -> None:
         write_together(self._unwritten)
         self._unwritten = []
+
+    def _leave_to_the_exit(self, grant: Grant, lease: HeldLease) -> bool:
+        """Leaves the job running, and its exit code in its token, where `notice_lost` finds it."""
+        if not exit_code.can_be_written():
+            return False
+        self.keep_up(grant, lease)
+        recorder = self._recorder
+        if not (recorder and recorder.key and recorder.token):
+            return False
+        recorder.note_figures(figures_of(lease))
+        if sample := memory_sample(grant, _UNKNOWN):
+            memory_samples.save_now(sample)
+        exit_code.write_at_exit(recorder.token.descriptor.fd)
+        return True
 
     def _write(self, *, is_urgent: bool) -> None:
         now = time.monotonic()
@@ -117,11 +137,11 @@ def _ending_at_exit(grant: Grant) -> Ending:
     """Returns the ending of a script that is exiting, and has no uncaught exception."""
     watch = grant.exit_watch
     if watch is None:
-        return Ending()
+        return _UNKNOWN
     if watch.has_run_to_its_end():
         return Ending(0)
     exit = watch.last_exit()
-    ending = ending_of(exit, grant) if exit else Ending()
+    ending = ending_of(exit, grant) if exit else _UNKNOWN
     if watch.stderr and ending.code != 0:
         # Hydra and many scripts catch an error only to print it and exit.
         printed = last_error(watch.stderr.recent_text())

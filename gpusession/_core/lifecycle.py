@@ -16,8 +16,13 @@ job's process ends, or for `acquire` until its session does. Whoever has watched
 down what happened as an `Ending`. A wait that ends without a grant is written down in the same way.
 `conclude` turns the ending into a `Finish` or a `Retry`, and nothing else decides that.
 
+After a `Retry`, whoever has started the job starts it again: `run`, the `Executor`, or the queue's
+runner. A plain `acquire` is never retried. A task also goes back to QUEUED, with no attempt
+counted, if its launcher is stopped between the grant and the task's start.
+
 A job that is cancelled while it runs goes on being RUNNING until its processes are gone. If nobody
-is left who could write down its ending, the next command that reads the store finds it LOST.
+is left who could write down its ending, the runner or the next command finds it LOST. That is the
+only end that can be corrected, by a launcher which turns out to be alive.
 
 This module only decides. `_launch.attempt` starts, watches and ends the process, and
 `_store.transitions` has one function for each arrow above.
@@ -165,7 +170,7 @@ def conclude(ending: Ending, *, cancel_requested: bool = False) -> Conclusion:
 
     if stop is not None:
         state = _STATE_AFTER[stop]
-    elif code == 0 or (code is None and ending.error is None):
+    elif code == 0 or (code is None and ending.error is None):  # Not every system tells the code.
         state = State.DONE
     elif ending.out_of_memory and ending.budget_to_exceed:
         return Retry(ending.budget_to_exceed)

@@ -1,7 +1,7 @@
 """What the live processes of release 46dd17f load after the package was upgraded beneath them.
 
-Today's code never uses this package. That release imports some modules late and starts helpers by
-name, so these names still lead somewhere:
+Today's code never uses this package, nor the few names elsewhere that lead here. That release
+imports some modules late and starts helpers by name, so these names still lead somewhere:
 
 - Its `submit` and `wait` start `_jobs.runner.main`, which starts today's runner.
 - Its supervisor imports `_claim.sizing` for a job with "auto". Today's runner then takes over.

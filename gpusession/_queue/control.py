@@ -135,6 +135,8 @@ def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
     waiting = [job for job in found if job.state is State.QUEUED and job.pid and not job.batch]
     lost = [job for job in found if job.state is State.LOST and job.argv]
     _end_processes([*active, *waiting, *lost])
+    for job in active:  # If its launcher is dead, nothing else tells that it has run until now.
+        store.folder.touch(job.token)
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline and any(store.folder.is_alive(job.token) for job in active):
         time.sleep(0.02)  # Until their launchers have recorded it.

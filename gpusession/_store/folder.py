@@ -72,10 +72,21 @@ class StateFolder:
         """Returns whether some process holds the lock of this file in `live/`."""
         return is_locked(self.token_path(token))
 
+    def touch(self, token: str | None) -> None:
+        """Notes that the job still runs. If it is lost, the latest such time counts as its end."""
+        with suppress(OSError):
+            os.utime(self.token_path(token))
+
     def last_seen(self, token: str | None) -> float:
         with suppress(OSError):
             return os.stat(self.token_path(token)).st_mtime
         return time.time()
+
+    def exit_code(self, token: str | None) -> int | None:
+        """Returns the code that a script has left in its session's token, if it has left one."""
+        with suppress(OSError, IndexError), open(self.token_path(token), "rb") as file:
+            return file.read(1)[0]
+        return None
 
     def tokens(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -109,11 +120,6 @@ class Token:
             self.descriptor = open_private(self.path, os.O_RDWR | os.O_EXCL)
             while not self.descriptor.try_lock():  # A reader is testing it.
                 time.sleep(0.001)
-
-    def touch(self) -> None:
-        """Notes that the job still runs. If it is lost, the latest such time counts as its end."""
-        with suppress(OSError):
-            os.utime(self.path)
 
     def close(self) -> None:
         self.descriptor.close()

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from .._core.lifecycle import Kind, State
+from .._core.lifecycle import Ending, Finish, Kind, Stop, conclude
 from . import jobs, transitions
 from .database import Database, Store
 from .folder import StateFolder, StoreError
@@ -20,20 +20,26 @@ def notice_lost(store: Store) -> dict[int, Job]:
     if not gone:
         return {}
     ended = {job.id: max(folder.last_seen(job.token), job.started or 0) for job in gone}
+    endings = {job.id: _ending(folder, job) for job in gone}
 
     def mark(db: Database) -> None:
         for job in gone:
-            transitions.mark_lost(db, job, ended[job.id])
+            transitions.conclude_unwatched(db, job, endings[job.id], ended[job.id])
 
     with suppress(StoreError):
         store.write(mark)
         return {}
-    return {
-        job.id: job._replace(
-            state=State.CANCELLED if job.cancel_asked else State.LOST, ended=ended[job.id]
-        )
-        for job in gone
-    }
+    unrecorded = {}
+    for job in gone:
+        finish = conclude(endings[job.id], cancel_requested=bool(job.cancel_asked))
+        assert isinstance(finish, Finish)
+        unrecorded[job.id] = job._replace(state=finish.state, ended=ended[job.id])
+    return unrecorded
+
+
+def _ending(folder: StateFolder, job: Job) -> Ending:
+    code = folder.exit_code(job.token) if job.kind is Kind.SESSION else None
+    return Ending(stop=Stop.LAUNCHER_GONE) if code is None else Ending(code)
 
 
 def is_alive(folder: StateFolder, job: Job) -> bool:

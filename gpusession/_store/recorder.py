@@ -37,6 +37,7 @@ class Recorder:
         self.token_name = job.token if isinstance(job, Job) else None
         self._new = job if isinstance(job, NewJob) else None
         self._folder = folder
+        #: All that has happened to the job, in order, and how much of that the store has got.
         self._changes: list[Change] = []
         self._written = 0
         self._conclusion: Conclusion | None = None
@@ -110,7 +111,7 @@ class Recorder:
 
     def touch(self) -> None:
         if self.token:
-            self.token.touch()
+            self.folder.touch(self.token.name)
 
     def cancel_requested_at(self) -> float | None:
         """Returns the Unix time at which `gpusession cancel` has covered the job, if it has."""
@@ -241,7 +242,7 @@ class SubmittedJobRecorder(Recorder):
 
     @contextmanager
     def _tolerating(self) -> Iterator[None]:
-        yield
+        yield  # A `StoreError` reaches the supervisor, which then leaves the job queued.
 
 
 def write_together(recorders: Sequence[Recorder]) -> None:

@@ -138,14 +138,14 @@ def request_cancel(db: Database, found: Iterable[Job], now: float) -> None:
             end_wait(db, job.key, Ending(stop=Stop.CANCEL), now)
 
 
-def mark_lost(db: Database, seen: Job, last_seen: float) -> None:
+def conclude_unwatched(db: Database, seen: Job, ending: Ending, last_seen: float) -> None:
     """Ends a job whose processes were found to be gone, unless it has moved on since *seen*.
 
     Its launcher may have recorded the end, and only then dropped the token.
     """
     job = jobs.get(db, seen.key)
     if job is not None and (job.state, job.token) == (seen.state, seen.token):
-        conclude(db, job.key, Ending(stop=Stop.LAUNCHER_GONE), None, last_seen)
+        conclude(db, job.key, ending, None, last_seen)
 
 
 # The functions below record facts about a job, and leave its state as it is.

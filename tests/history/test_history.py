@@ -231,3 +231,17 @@ def test_without_sqlite_jobs_run_and_every_command_names_the_cause(lab):
     for command in (["history"], ["submit", "true"]):
         [said] = lab.command(*command).stderr.splitlines()
         assert "This Python has no SQLite" in said
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "exit"),
+    [
+        ("sys.exit(main(3))", "failed", 3),
+        ("sys.exit(main(None))", "done", 0),
+        ("raise SystemExit(main(4))", "failed", 4),
+    ],
+)
+def test_the_code_of_a_script_whose_main_makes_the_session(lab, ending, state, exit):
+    script = "import sys, gpusession\ndef main(code):\n    gpusession.acquire()\n    return code\n"
+    assert lab.run("-c", script + ending).returncode == exit
+    assert fields(lab.history(), "state exit attempts") == [(state, exit, 1)]
