@@ -21,6 +21,8 @@ _RESTING = 0.02
 
 
 class Activity:
+    """Samples whether a lease's processes work, and tells the holder once when it is idle."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         limit = parse_duration(IDLE_VARIABLE, os.environ.get(IDLE_VARIABLE) or _DEFAULT_IDLE)
@@ -34,11 +36,11 @@ class Activity:
         self._told = self._message_waits = False
 
     def start(self) -> None:
-        """The time that was spent in the queue does not count."""
+        """Count from now, so that time in the queue is not taken for idleness."""
         self._sampled = self.last_work = time.time()
 
     def may_be_working(self, lease: Lease) -> bool:
-        """Called once a second. True if a new sample shows work, or cannot rule it out."""
+        """Take a sample if one is due, and return whether it shows work or cannot rule it out."""
         now = time.time()
         if 0 <= now - self._sampled < self._period or self.idle_after is None:
             return False
@@ -74,7 +76,10 @@ class Activity:
         return worked
 
     def _uses_cpu(self, pids: set[int], since: float) -> bool:
-        """The kernel counts in steps of 10 ms, so what is left over is carried to the next look."""
+        """Whether these processes have used more CPU time than resting ones do.
+
+        The kernel counts in steps of 10 ms, so what is left over is carried to the next look.
+        """
         total = sum(processes.stat(pid).cpu_seconds for pid in pids)
         excess = total - self._cpu_seconds - _RESTING * (time.time() - since) + self._cpu_excess
         self._cpu_seconds, self._cpu_excess = total, max(0, excess) if excess < 0.03 else 0
@@ -93,20 +98,26 @@ class Activity:
             names = ", ".join(reasons.who(waiter.holder) for waiter in kept_out[:4])
             indices = ",".join(str(c.index) for c in self._machine.cards if c.uuid in lease.parts)
             budget = show(min(part.budget for part in lease.parts.values()))
+            keeps_waiting = f", and keeps {names} waiting" if names else ""
             console.say(
                 f"your lease of {budget} on GPU {indices} has been idle for "
-                f"{show_duration(time.time() - self.last_work)}"
-                + (f", and keeps {names} waiting. " if names else ". ")
-                + "If you are done with it, release it or end this process."
+                f"{show_duration(time.time() - self.last_work)}{keeps_waiting}. "
+                "If you are done with it, release it or end this process."
             )
 
 
 def _at_next_cell(action: Callable[[], None]) -> None:
-    """What a notebook's thread prints now would land under some old cell, and go unread."""
+    """Call *action* now, or in a notebook when the next cell starts.
+
+    What a notebook's thread prints now would land under some old cell, and go unread.
+    """
     shell = ipython()
+    if shell is None:
+        action()
+        return
 
     def once(info: object) -> None:
         shell.events.unregister("pre_run_cell", once)
         action()
 
-    action() if shell is None else shell.events.register("pre_run_cell", once)
+    shell.events.register("pre_run_cell", once)

@@ -12,7 +12,7 @@ from .notice import Notice
 
 
 class Caller:
-    """By default this process itself. A worker claims for its launcher."""
+    """The party that a claim is for: this process itself, or in a worker its launcher."""
 
     def __init__(self, notice: Notice | None = None, frame: FrameType | None = None) -> None:
         self.notice = notice or Notice()
@@ -29,7 +29,7 @@ class Caller:
         return False
 
     def identity(self, request: Request) -> Identity:
-        """The program, with its arguments and the function of it that has called `acquire`."""
+        """Identify the job by its program, its arguments and the function that called `acquire`."""
         folder = current_folder()
         arguments = [] if real_module("ipykernel") else sys.argv
         caller = self.frame and self.frame.f_code.co_name
@@ -38,7 +38,10 @@ class Caller:
 
 
 def program_name() -> str:
-    """The notebook, module or script that this process runs. Its arguments may be secrets."""
+    """Name the notebook, module or script that this process runs.
+
+    Its arguments are left out, since they may be secrets.
+    """
     main = vars(sys.modules["__main__"])
     if real_module("ipykernel"):
         paths = (

@@ -24,6 +24,7 @@ _SUSPECT = (
 
 
 def likely_cause(error: BaseException, lease: HeldLease) -> Cause | None:
+    """Diagnose an error from its text and the card's memory. Return None if it is no GPU error."""
     if not isinstance(error, Exception) or isinstance(error, GpuSessionError):
         return None
     if not re.search(_SUSPECT, f"{type(error).__name__} {error} {error.__cause__}"):
@@ -43,6 +44,7 @@ def likely_cause(error: BaseException, lease: HeldLease) -> Cause | None:
 
 
 def annotate(error: BaseException, lease: HeldLease) -> None:
+    """Add a note to a GPU error, with the job's figures and the likely cause."""
     notes = getattr(error, "__notes__", [])
     if any(note.startswith(_PREFIX) for note in notes):  # An inner block has done it.
         return
@@ -50,18 +52,17 @@ def annotate(error: BaseException, lease: HeldLease) -> None:
         return
     card, budget, used, free = _figures(lease)
     use = "an unknown amount" if used is None else show(used)
-    note = (
-        f"{_PREFIX}this job uses {use} of its {show(budget)} budget on GPU {card.index}"
-        + ("" if free is None else f", which has {show(free)} free")
-        + f".\nLikely cause: {likely.cause}. {likely.fix}"
-    )
+    note = f"{_PREFIX}this job uses {use} of its {show(budget)} budget on GPU {card.index}"
+    if free is not None:
+        note += f", which has {show(free)} free"
+    note += f".\nLikely cause: {likely.cause}. {likely.fix}"
     error.__notes__ = [*notes, note]
     if sys.version_info < (3, 11):  # Its tracebacks do not show notes.
         console.write(f"{note}\n")
 
 
 def _figures(lease: HeldLease) -> tuple[Card, int, int | None, int | None]:
-    """The busiest of the lease's cards, with the budget, the use and the free memory there."""
+    """Return the busiest of the lease's cards, with the budget, use and free memory there."""
     uses = lease.meter.read(lease.record)
     card = max(lease.cards, key=lambda card: uses[card.uuid] or 0)
     reading = lease.machine.gpus.read(card)

@@ -15,6 +15,8 @@ _FINAL = ("prohibited", "too_small", "share_too_small", "over_limit")
 
 
 class Feasibility:
+    """Tells a request that has to wait from one that can never be granted."""
+
     def __init__(self, machine: Machine, want: Want, passed_over: Sequence[Reason]) -> None:
         self._machine, self._want, self._passed_over = machine, want, passed_over
         self._request = describe(want.size, want.count)
@@ -22,6 +24,7 @@ class Feasibility:
         self._possible_at: float | None = None
 
     def check_now(self) -> None:
+        """Look at the machine once, and raise if the request can never be granted."""
         rooms = accounting.rooms(self._machine.glance(self._want.gpus)[0])
         rooms = {uuid: room for uuid, room in rooms.items() if uuid in self._want.gpus}
         self.check(
@@ -29,7 +32,7 @@ class Feasibility:
         )
 
     def check(self, verdict: Verdict) -> None:
-        """Given each refusal in turn, it raises once no amount of waiting could help."""
+        """Raise once no amount of waiting could help. It is called with each refusal in turn."""
         want = self._want
         final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in _FINAL}
         inside = any(room.within for room in verdict.rooms.values())
@@ -84,8 +87,11 @@ class Feasibility:
         return fitting < want.count
 
     def _parent_is_in_the_way(self, verdict: Verdict) -> bool:
-        """The parent is most likely waiting for us. But what looks like its use may be a sibling's
-        that has just died, so this has to last."""
+        """Whether the parent's own use has kept this sub-lease out for over a second.
+
+        The parent is most likely waiting for us. But what looks like its use may be that of a
+        sibling which has just died, so one look is not enough.
+        """
         now = time.monotonic()
         blocked = verdict.hopeless and all(
             t.lease.id == self._want.replaces for r in verdict.rooms.values() for t in r.tenants
@@ -95,6 +101,7 @@ class Feasibility:
 
 
 def never(request: str, why: Sequence[Reason], gist: str, machine: Machine) -> GpuSessionError:
+    """Make the error for a request that can never be granted, with the fix for its reasons."""
     causes = {reason.cause for reason in why}
     if "too_small" in causes:
         fix = "Ask for less memory."

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class ForkHook:
+    """Notes whether CUDA had started before a fork, and tells the process's state of the fork."""
+
     def __init__(self) -> None:
         #: Whether an ancestor forked us after it had started CUDA, which can then never work here.
         self.forked_after_cuda = False
@@ -36,7 +38,7 @@ class ForkHook:
             self._owner.before_fork()
 
     def after(self, *, in_child: bool) -> None:
-        """Python forks even if Ctrl-C has cut `before` short, so its locks may not be held."""
+        """Finish a fork. Its locks may be free, as Python forks even if Ctrl-C ended `before`."""
         try:
             self.forked_after_cuda |= in_child and self._cuda_started
             if self._owner:

@@ -14,7 +14,7 @@ Devices = Sequence[int | str] | None
 
 
 def same_gpus(machine: Machine, count: int, devices: Devices, held: Sequence[Card]) -> None:
-    """A live session can serve a request only on its own GPUs."""
+    """Raise unless the GPUs that a live session has can serve this request."""
     if count not in (1, len(held)) or not _among(held, devices, machine):
         raise ReselectionError(
             f"This process has a session on {_refusal(held, count, devices)}",
@@ -26,7 +26,7 @@ def same_gpus(machine: Machine, count: int, devices: Devices, held: Sequence[Car
 def bound_gpus(
     machine: Machine, count: int, devices: Devices, bound: Sequence[Card], caps: Caps
 ) -> None:
-    """A process in which CUDA has started can be given exactly the GPUs that CUDA sees."""
+    """Raise unless the request is for exactly the GPUs on which CUDA has started."""
     if not _among(bound, devices, machine) or not len(bound) == len(driver.visible()) == count:
         raise ReselectionError(
             f"CUDA has already been started in this process{_by_whom(caps)}, and is bound for good "
@@ -74,7 +74,7 @@ def not_forked_after_cuda() -> None:
 
 
 def pin_holds(chosen: Sequence[Card], caps: Caps) -> None:
-    """Another thread may have started CUDA while we waited."""
+    """Raise if another thread has started CUDA on other GPUs while we waited."""
     if driver.started() and driver.visible() != [driver.bare(card.uuid) for card in chosen]:
         raise ReselectionError(
             f"CUDA was started{_by_whom(caps)} while acquire() was choosing a GPU.",

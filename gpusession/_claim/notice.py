@@ -12,7 +12,7 @@ from .._os.native import system
 
 
 class Notice:
-    """In a log it is said again when it changes. In a terminal or notebook it changes in place."""
+    """The waiting message. A log gets a line for each change, and a screen shows the latest."""
 
     def __init__(self, *, silent: bool = False) -> None:
         self._silent = silent
@@ -21,7 +21,7 @@ class Notice:
         self._live_line = False
 
     def show(self, headline: str, details: Sequence[str], brief: str) -> None:
-        """*details* hold figures that move all the time, so only the other two count as news."""
+        """Show the message if it is new. *details* change all the time, so they do not count."""
         first, news = self._said is None, self._said != (headline, brief)
         if self._silent or not news:
             return
@@ -38,10 +38,12 @@ class Notice:
             self._live_line = True
 
     def close(self, outcome: str) -> None:
+        """Replace the message by how the wait has ended, if one was shown."""
         if self._display is not None:
             self._show_in_notebook(outcome)
         elif self._said:
-            console.write("\r\x1b[K" * self._live_line)
+            if self._live_line:
+                console.write("\r\x1b[K")
             console.say(outcome)
 
     @staticmethod
@@ -58,7 +60,7 @@ class Notice:
 
 
 def ipython() -> Any:
-    """The shell of IPython or Jupyter, if this process is one."""
+    """Return the shell of IPython or Jupyter, if this process is one."""
     module = real_module("IPython")
     return getattr(module, "get_ipython", lambda: None)()
 

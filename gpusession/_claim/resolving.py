@@ -42,7 +42,7 @@ class Claim(NamedTuple):
 
 @contextmanager
 def scheduled(machine: Machine, request: Request) -> Iterator[Assignment | None]:
-    """Gives the scheduler's decision, if there is one. Errors in the block gain its advice."""
+    """Yield the scheduler's decision, if there is one. Errors in the block gain its advice."""
     given = _schedulers.assignment(machine.cards, request.count, simulated=machine.simulated)
     try:
         yield given
@@ -55,7 +55,7 @@ def scheduled(machine: Machine, request: Request) -> Iterator[Assignment | None]
 
 
 def resolve(request: Request, machine: Machine, given: Assignment | None) -> Claim:
-    """The claim of a process that has no session."""
+    """Work out the claim of a process that has no session."""
     lease_id, rank = os.environ.get(LEASE_VARIABLE), _schedulers.rank()
     leases = machine.ledger.read(machine.uuids).leases if lease_id else ()
     parent = next((lease for lease in leases if lease.id == lease_id and lease.holder), None)
@@ -92,13 +92,13 @@ def resolve(request: Request, machine: Machine, given: Assignment | None) -> Cla
 
 
 def check_size_is_known(given: Assignment | None) -> None:
-    """Before a request for all that a scheduler has given."""
+    """Raise if the scheduler has given a part of a GPU whose size cannot be found out."""
     if given and given.needs_mem:
         raise InvalidRequestError(given.needs_mem, fix="Give `mem`.")
 
 
 def on_assigned_gpus(request: Request, machine: Machine, given: Assignment | None) -> Claim:
-    """The request, on the GPUs that the scheduler has named, if it has."""
+    """Narrow the request to the GPUs that the scheduler has named, if it has named any."""
     claim = Claim(request, request.size or WHOLE, request.count, request.devices)
     if not (given and given.cards):
         return claim
@@ -110,7 +110,7 @@ def on_assigned_gpus(request: Request, machine: Machine, given: Assignment | Non
 
 
 def all_there_is(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Size:
-    """What a whole GPU means under the claim's limits."""
+    """Return what a whole GPU means under the claim's limits, and say so if it is less."""
     limit = _deciding_limit(claim, machine, cards)
     if limit:
         console.say(f"{limit}, so that is what it gets.")
@@ -118,7 +118,7 @@ def all_there_is(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Size:
 
 
 def _as_given(claim: Claim, machine: Machine, given: Assignment) -> Claim:
-    """With no ``mem`` it gets its own part of what the scheduler has given."""
+    """Size a claim that has no ``mem`` as its own part of what the scheduler has given."""
     cards = machine.bound() or machine.inherited()
     if claim.devices:
         cards = [c for c in visibility.requested(claim.devices, machine.cards) if c in cards]
@@ -134,7 +134,7 @@ def _as_given(claim: Claim, machine: Machine, given: Assignment) -> Claim:
 
 
 def _deciding_limit(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Limit | None:
-    """The one that sets the most that can be had on `count` of the cards at once."""
+    """Find the limit that sets the most that can be had on `count` of the cards at once."""
     if not claim.limits:
         return None
     uuids = tuple(card.uuid for card in cards)
@@ -144,11 +144,18 @@ def _deciding_limit(claim: Claim, machine: Machine, cards: Sequence[Card]) -> Li
         limit = next(iter(placement.limits_on(room, want)), None)
         most, whole = (placement.nominal(room, s) for s in (limit.size if limit else WHOLE, WHOLE))
         found.append((most, limit) if most < whole else (whole, None))
-    return sorted(found, key=lambda pair: -pair[0])[: claim.count][-1][1] if found else None
+    if not found:
+        return None
+    largest = sorted(found, key=lambda pair: -pair[0])[: claim.count]
+    _, deciding = largest[-1]
+    return deciding
 
 
 def _for_task(claim: Claim, machine: Machine, task: Rank, parent: Lease | None) -> Claim | None:
-    """One of several tasks asks for all of their GPUs, so it is a rank that needs to see them."""
+    """Treat one of several tasks as a rank, if it asks for all of their GPUs.
+
+    It needs to see them all, but fills only its own. Returns None for any other request.
+    """
     if claim.request.size or claim.limits or not 1 < claim.count <= task.peers:
         return None
     job = machine.bound() or machine.inherited()
@@ -178,12 +185,14 @@ def _for_task(claim: Claim, machine: Machine, task: Rank, parent: Lease | None) 
 
 
 def _sharers(rank: Rank, gpus: int) -> int:
+    """Count the ranks on this rank's GPU, itself included."""
     return len(range(rank.local % gpus, rank.peers, gpus))
 
 
 def _for_rank(
     claim: Claim, machine: Machine, rank: Rank, parent: Lease, job: Sequence[Card]
 ) -> Claim:
+    """Claim a rank's part of its job's lease, on the rank's own GPU."""
     guards.same_gpus(machine, claim.count, None, job)
     own, sharers = job[rank.local % len(job)], _sharers(rank, len(parent.parts))
     size = claim.size

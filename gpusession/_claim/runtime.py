@@ -24,7 +24,7 @@ from .resolving import Claim
 
 
 class Runtime:
-    """Frameworks run on the CPU, so there is nothing to check and nothing to cap."""
+    """Runs frameworks on the CPU, where there is nothing to check and nothing to cap."""
 
     on_gpu = False
 
@@ -35,7 +35,7 @@ class Runtime:
         """Raise or warn about what would spoil any claim by this process."""
 
     def known_builds(self, request: Request) -> list[dict[str, Any]]:
-        """The framework builds that the chosen GPUs will have to suit."""
+        """List the framework builds that the chosen GPUs will have to suit."""
         return []
 
     def check_mps(self, request: Request, machine: Machine, cards: Sequence[Card]) -> None:
@@ -47,10 +47,12 @@ class Runtime:
         self.pin.environment.change({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"})
 
     def preallocate(self, request: Request, ordinal: int) -> None:
-        """For ``growth=False``. A framework that comes later takes the budget as it starts CUDA."""
+        """Take the budget now, for ``growth=False``. A later framework takes it as it starts."""
 
 
 class CudaRuntime(Runtime):
+    """Pins the process to real GPUs, and caps its frameworks there."""
+
     on_gpu = True
 
     def check_process(self, machine: Machine) -> None:
@@ -136,7 +138,10 @@ def too_old_for_mps(card: Card) -> bool:
 
 
 def budgets(claim: Claim, lease: HeldLease) -> dict[Card, int]:
-    """By visible GPU, in CUDA's order. Elsewhere a rank has its job's budget, or else its own."""
+    """Return the budget on each visible GPU, in CUDA's order.
+
+    On the other ranks' GPUs, a rank has its job's budget, or else its own.
+    """
     parts = {**(claim.inherited.parts if claim.inherited else {}), **lease.record.parts}
     own = min(part.budget for part in lease.record.parts.values())
     return {c: parts[c.uuid].budget if c.uuid in parts else own for c in claim.job or lease.cards}

@@ -21,6 +21,8 @@ from .runtime import Runtime, find_package, too_old_for_mps
 
 
 class Selection(NamedTuple):
+    """The GPUs that a claim may have, and why it may not have the others."""
+
     #: In order of preference.
     cards: Sequence[Card]
     passed_over: Sequence[Reason] = ()
@@ -40,7 +42,7 @@ def check_installed(request: Request) -> None:
 
 
 def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
-    """None where there is no GPU and the CPU will do.
+    """Find the GPUs. Return None where there is none and the CPU will do.
 
     A driver that is there but broken is an error all the same: nobody wants to find in the morning
     that their run crept along on the CPU.
@@ -71,6 +73,7 @@ def find_machine(*, cpu_fallback: bool = False) -> Machine | None:
 
 
 def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
+    """Choose the GPUs that a claim may wait for. Raise if there are too few."""
     bound, parent = machine.bound(), claim.inherited
     if claim.request.models:
         _check_models_exist(claim.request.models, machine)
@@ -88,8 +91,10 @@ def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
 
 
 def check_builds(request: Request, lease: HeldLease, runtime: Runtime) -> None:
-    """A framework that a later call names must suit the GPUs that the session has already."""
-    for build in runtime.known_builds(request) if request.backends else ():
+    """Raise if a framework that a later call names cannot run on the session's GPUs."""
+    if not request.backends:
+        return
+    for build in runtime.known_builds(request):
         for card in lease.cards:
             cuda = lease.machine.gpus.driver_cuda()
             if (verdict := builds.judge(build, card.name, card.capability, cuda)) and verdict[0]:

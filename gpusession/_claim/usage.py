@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .._caps import console, driver
 from .._caps.caps import Caps
 from .._core import accounting
-from .._core.model import Lease, Reading, Snapshot
+from .._core.model import Card, Lease, Reading, Snapshot
 from .._core.sizes import GiB, MiB, Size, budget_for, show
 from .._gpu.attribution import attribute
 from .._gpu.machine import Machine
@@ -37,11 +37,12 @@ class Meter:
         self._cards_used: object = None
 
     def start(self, caps: Caps, *, err_high: bool) -> None:
-        """A framework's high-water mark lasts, so it may be that of an earlier session."""
-        self._caps, self._marks_before = caps, [] if err_high else caps.high_water()
+        """Note the frameworks' high-water marks, which may be those of an earlier session."""
+        self._caps = caps
+        self._marks_before = [] if err_high else caps.high_water()
 
     def need(self) -> int | None:
-        """The peak, with spikes between two samples and without what was only cached."""
+        """Return the peak, with spikes between two samples and without what was only cached."""
         before = {gpu: used for gpu, _, used, _ in self._marks_before}
         own = self._caps.high_water() if self._caps else []
         marks = [mark for mark in own if mark[2] > before.get(mark[0], 0)] + self.reported
@@ -52,7 +53,7 @@ class Meter:
         return peak_of(self._samples, [HighWater(*mark) for mark in marks])
 
     def glimpse(self, lease: Lease) -> None:
-        """A cheap look, for a job whose spikes no framework in this process keeps a mark of."""
+        """Take a cheap sample, for a job with no framework in this process to mark its spikes."""
         if not (self._caps and self._caps.running()):
             cards = (card for card in self._machine.cards if card.uuid in lease.parts)
             used = [reading and reading.used for reading in map(self._machine.gpus.read, cards)]
@@ -61,7 +62,7 @@ class Meter:
                 self.read(lease)
 
     def _keep(self, readings: Collection[Reading]) -> None:
-        """Any sample may turn out to be the peak, unless another has as much for each process."""
+        """Keep a sample that may be the peak, unless another has as much for each process."""
         new = {
             (driver.bare(reading.card.uuid), process.pid): process.memory or 0
             for reading in readings
@@ -77,7 +78,7 @@ class Meter:
             self._samples = sorted(kept, key=lambda sample: -sum(sample.values()))[:100]
 
     def read(self, lease: Lease) -> Mapping[str, int | None]:
-        """The use on each of the lease's GPUs, or None where NVML does not tell."""
+        """Measure the use on each of the lease's GPUs. It is None where NVML does not tell."""
         cards = [card for card in self._machine.cards if card.uuid in lease.parts]
         readings = filter(None, map(self._machine.gpus.read, cards))
         snapshot = Snapshot(tuple(attribute(reading, [lease]) for reading in readings), (lease,))
@@ -91,14 +92,18 @@ class Meter:
         # That nothing was seen says little, if at times nothing could be seen.
         most = max(self.peak or 0, *(amount or 0 for amount in found.values()))
         self.peak = None if self._ever_unseen and not most else most
-        for card in () if lease.released or self.overrun else cards:
-            used, budget = found[card.uuid] or 0, lease.parts[card.uuid].budget
+        if not lease.released and not self.overrun:
+            self._note_overrun(lease, cards, found)
+        return found
+
+    def _note_overrun(self, lease: Lease, cards: list[Card], use: Mapping[str, int | None]) -> None:
+        for card in cards:
+            used, budget = use[card.uuid] or 0, lease.parts[card.uuid].budget
             if used > budget:
                 self.overrun = (
                     f"This job uses {used // MiB} MiB on GPU {card.index}, which is over its "
                     f"budget of {budget // MiB} MiB."
                 )
-        return found
 
 
 class Estimate:
@@ -111,7 +116,7 @@ class Estimate:
         self._ceiling: dict[str, int] = {}
 
     def held(self, uuids: Collection[str]) -> dict[str, int]:
-        """For readers of the ledger that NVML does not tell."""
+        """Estimate what we hold on each GPU, for readers of the ledger that NVML does not tell."""
         running, held = self._caps.running(), {}
         for uuid, ordinal in _ordinals(uuids).items():
             if driver.has_context(ordinal):
@@ -124,6 +129,7 @@ class Estimate:
         self._ceiling = {uuid: max(p.budget, p.held) for uuid, p in lease.parts.items()}
 
     def at_least(self, size: Size, granted: Mapping[Reading, int]) -> Size:
+        """Raise *size* to what pools with a fixed limit may yet fill, and warn if that is more."""
         running, floor = self._caps.running(), 0
         budgets = {reading.card.uuid: budget for reading, budget in granted.items()}
         for uuid, ordinal in _ordinals(budgets).items():
@@ -140,7 +146,7 @@ class Estimate:
         return Size(nbytes=floor)
 
     def _lower_ceiling(self, uuid: str) -> int:
-        """We cannot be holding more than is in use on the whole card."""
+        """Lower the ceiling to what is in use on the whole card, and return it."""
         for card in (card for card in self._machine.cards if card.uuid == uuid):
             if uuid in self._ceiling and (reading := self._machine.gpus.read(card)):
                 self._ceiling[uuid] = min(self._ceiling[uuid], reading.used)

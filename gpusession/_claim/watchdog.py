@@ -17,6 +17,8 @@ _ISOLATED = rb"[^\0]*python[^\0/]*\0(?:-[bBdOPqsuv]+\0|-[WX]\0?[^\0]+\0)*-[bBdOP
 
 
 class Watchdog:
+    """Warns of a job that is over its budget, on another GPU, or not capped."""
+
     def __init__(self, machine: Machine, caps: Caps) -> None:
         self._machine, self._caps = machine, caps
         self._told: set[str] = set()
@@ -70,6 +72,7 @@ class Watchdog:
 
 
 def _skips_our_hooks(pid: int) -> bool:
+    """Whether a process was started in a way that keeps our `sitecustomize` from running."""
     command, given = (processes.read(pid, file) for file in ("cmdline", "environ"))
     # A fork of this process has our hooks, and a fork server's workers are sent them.
     if command == processes.read(os.getpid(), "cmdline") or b".forkserver" in command:

@@ -157,6 +157,7 @@ class _Books:
         return None
 
     def tenant(self, lease: Lease) -> Tenant:
+        """Work out what a lease and its sub-leases use, and how much room they take."""
         if lease.holder is None:
             return Tenant(lease, self.reading.capacity)
         part = lease.parts[self.uuid]

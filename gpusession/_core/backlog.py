@@ -23,20 +23,24 @@ class Candidate(NamedTuple):
 
 
 def rank(candidate: Candidate) -> tuple[bool, int]:
+    """Return the sort key: normal jobs first, and among them the latest that is to go next."""
     return candidate.low, -candidate.batch if candidate.next else candidate.batch
 
 
 def to_stand_in_line(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """The first of each request. Every place gets one before any gets more.
+    """Choose the first candidate for each request, and return them in order.
 
-    Low jobs stay out of line until the normal ones for their place have all started.
+    Every place gets one before any gets more. Low jobs stay out of line until the normal ones for
+    their place have all started.
     """
     firsts: dict[tuple[str, str], Candidate] = {}
     taken_by_normal: set[str] = set()
     for candidate in sorted(candidates, key=rank):
-        taken_by_normal.update([] if candidate.low else [candidate.place])
-        if not candidate.low or candidate.place not in taken_by_normal:
-            firsts.setdefault((candidate.place, candidate.request), candidate)
+        if not candidate.low:
+            taken_by_normal.add(candidate.place)
+        elif candidate.place in taken_by_normal:
+            continue
+        firsts.setdefault((candidate.place, candidate.request), candidate)
     seen: Counter[str] = Counter()
     depths = {}
     for candidate in firsts.values():

@@ -29,6 +29,8 @@ class Card(NamedTuple):
 
 
 class Process(NamedTuple):
+    """A process that NVML lists on a card."""
+
     pid: int
     memory: int | None
     #: A service, such as the MPS server, holds memory but does no work of its own.
@@ -62,6 +64,8 @@ class Reading(NamedTuple):
 
 
 class Holder(NamedTuple):
+    """The process that has a lease, or waits for one."""
+
     pid: int
     user: str
     uid: int
@@ -83,7 +87,7 @@ class Part(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A lease's word that it can be parked."""
+    """A holder's statement that its lease can be parked."""
 
     #: "later" for a notebook that is still in use, "now", or "leaving" once it has begun to park.
     when: str
@@ -92,6 +96,8 @@ class Offer(NamedTuple):
 
 
 class Parked(NamedTuple):
+    """What is kept of a lease while its memory is on the host."""
+
     since: float
     #: The budget that it had, and will have again.
     budget: int
@@ -112,6 +118,8 @@ class Limit(NamedTuple):
 
 
 class Lease(NamedTuple):
+    """Memory that is set aside for one holder, on one or more cards."""
+
     id: str
     #: None if the entry cannot be read. It then claims its cards whole.
     holder: Holder | None
@@ -175,11 +183,13 @@ class Want(NamedTuple):
 
     @property
     def is_hidden_from_old_releases(self) -> bool:
-        """Release 8493615 would keep room for it while it cannot take that room."""
+        """Whether release 8493615 must not see it, as it would keep room that goes unused."""
         return self.low or bool(self.limits)
 
 
 class Waiter(NamedTuple):
+    """A request that stands in line."""
+
     id: str
     holder: Holder
     want: Want
@@ -190,6 +200,8 @@ class Waiter(NamedTuple):
 
 
 class Snapshot(NamedTuple):
+    """The cards and the ledger at one instant. Every decision is a function of one."""
+
     readings: tuple[Reading, ...]
     leases: tuple[Lease, ...] = ()
     waiters: tuple[Waiter, ...] = ()

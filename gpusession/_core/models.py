@@ -9,6 +9,7 @@ _WORD = r"[a-z]+|[0-9]+"
 
 
 def parse_models(model: object) -> tuple[str, ...]:
+    """Check the ``model`` argument, and return its names in order of preference."""
     if model is None:
         return ()
     names = model.split(",") if isinstance(model, str) else model
@@ -22,12 +23,15 @@ def parse_models(model: object) -> tuple[str, ...]:
 
 
 def preference(name: str, models: Sequence[str]) -> int | None:
-    """The place of the first of *models* that matches a GPU's name, or None if none does."""
+    """Return the place of the first of *models* that matches a GPU's name, or None."""
     return next((n for n, model in enumerate(models) if _matches(name, model)), None)
 
 
 def _matches(name: str, model: str) -> bool:
-    """Case and spacing do not matter, but a number is never cut: an A100 is no A10."""
+    """Whether *model* is a part of *name*.
+
+    Case and spacing do not matter, but a number is never cut: an A100 is no A10.
+    """
     words = (
         rf"(?<![0-9]){word}(?![0-9])" if word.isdigit() else word
         for word in re.findall(_WORD, model.lower())

@@ -24,18 +24,19 @@ class Fit(NamedTuple):
 
 
 def slack(nominal: int) -> int:
-    """How far a share's budget may shrink, so that a stray context does not lock it out."""
+    """Return how far a share may shrink, so that a stray context does not lock it out."""
     return min(max(GiB, nominal // 20), nominal // 3)
 
 
 def nominal(room: Room, size: Size) -> int:
+    """Return the bytes that *size* stands for in this room."""
     if size.share is not None:
         return int(size.share * room.offer) // MiB * MiB
     return min(room.size, room.offer) if size.nbytes is None else size.nbytes
 
 
 def _ruled_out(room: Room, size: Size, asked: int) -> str | None:
-    """The cause for which no amount of waiting would help, if there is one."""
+    """Return the cause for which no amount of waiting would help, if there is one."""
     if room.reading.mode == "prohibited":
         return "prohibited"
     if asked < LEAST_BUDGET:
@@ -48,22 +49,27 @@ def _ruled_out(room: Room, size: Size, asked: int) -> str | None:
 
 
 def limits_on(room: Room, want: Want) -> list[Limit]:
-    """The tightest comes first. A sub-lease has none, since its parent has been counted."""
+    """List the request's limits on this card, the tightest first.
+
+    A sub-lease has none, since its parent has been counted.
+    """
     found = (limit for limit in want.limits if limit.uuid == room.reading.card.uuid)
     return [] if room.within else sorted(found, key=lambda limit: nominal(room, limit.size))
 
 
 def counted_against(limit: Limit, tenants: Sequence[Tenant]) -> list[Tenant]:
+    """List the tenants whose memory counts towards a limit."""
     claims = (tenant for tenant in tenants if limit.pooled and not is_idle_context(tenant))
     return [t for t in claims if any(theirs.of == limit.of for theirs in t.lease.limits)]
 
 
 def left_under(limit: Limit, room: Room, tenants: Sequence[Tenant]) -> int:
+    """Return the bytes that a limit still allows beside these tenants."""
     return nominal(room, limit.size) - sum(t.amount for t in counted_against(limit, tenants))
 
 
 def tightest(room: Room, want: Want) -> Limit:
-    """The limit under which least is left."""
+    """Return the limit under which least is left."""
     others = [tenant for tenant in room.tenants if tenant.lease.id != want.replaces]
     return min(limits_on(room, want), key=lambda limit: left_under(limit, room, others))
 
@@ -124,7 +130,7 @@ def shrinks(room: Room, want: Want) -> bool:
 def choose(
     rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want, distance: Distance
 ) -> list[str]:
-    """The best `want.count` of the rooms in *fits*, in the order that CUDA is to see them."""
+    """Return the UUIDs of the best `want.count` rooms in *fits*, in the order for CUDA."""
     if want.policy == "order":
         return list(fits)[: want.count]
 
@@ -150,7 +156,10 @@ def choose(
 def _closest(
     rooms: Mapping[str, Room], ranked: Sequence[str], count: int, distance: Distance
 ) -> list[str]:
-    """Grow a group from each GPU in turn: trying every subset of 16 would take seconds."""
+    """Find *count* GPUs with the fastest links between them.
+
+    It grows a group from each GPU in turn, since trying every subset of 16 would take seconds.
+    """
     rank = {uuid: place for place, uuid in enumerate(ranked)}
 
     def cost(group: Sequence[str]) -> tuple[int, int, int, int]:
@@ -166,7 +175,10 @@ def _closest(
 
 
 def _has_rival(room: Room, tenants: Sequence[Tenant], want: Want) -> bool:
-    """On a card in exclusive mode. The clients of one MPS server count as a single process."""
+    """Whether another process has a card that is in exclusive mode.
+
+    The clients of one MPS server count as a single process.
+    """
     if room.busy or any(t.amount and t.lease.server != (want.server or "none") for t in tenants):
         return True
     return not want.mps and any(process.kind == "service" for process in room.reading.processes)
@@ -177,16 +189,19 @@ def _least(asked: int) -> int:
 
 
 def is_idle_context(tenant: Tenant) -> bool:
+    """Whether a tenant is only the CUDA context that a released session has left."""
     return tenant.lease.released and tenant.amount <= IDLE_CONTEXT
 
 
 def _shares(room: Room, tenants: Sequence[Tenant]) -> float:
+    """Add up the shares of the card that these tenants have claimed."""
     uuid = room.reading.card.uuid
     claims = [t.lease for t in tenants if not t.lease.released]
     return sum(c.size.share or c.parts[uuid].budget / max(1, room.offer) for c in claims)
 
 
 def _share_limit(room: Room) -> float:
+    """Return the most that all the shares in a room may add up to."""
     rounding = 1e-6  # Ten times 0.1 is not 1 in floating point.
     if room.within is None or room.within.size.whole:
         return 1 + rounding

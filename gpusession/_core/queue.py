@@ -19,7 +19,7 @@ from .placement import Distance, Fit, choose, fit, shrinks, tightest
 #: must not slip in between.
 _NEXT_OF_A_SWEEP = 0.5
 #: A GPU's UUID. With a limit's `of` as well, it is held back only from requests under that limit.
-_Hold = str | tuple[str, str]
+_Reservation = str | tuple[str, str]
 
 
 class Verdict(NamedTuple):
@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
-    """A verdict for each waiter that is not stopped. The grants can all be made together."""
+    """Return a verdict for each waiter that is not stopped. All its grants can be made together."""
     claims = {lease.id for lease in snapshot.leases if not lease.released}
     lines: dict[str | None, list[Waiter]] = {}
     for waiter in sorted(snapshot.waiters, key=_place):
@@ -60,7 +60,7 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
 def kept_out_by(
     lease_id: str, waiters: Iterable[Waiter], rooms: Mapping[str, Room]
 ) -> list[Waiter]:
-    """The waiters that an idle lease keeps off a GPU, now or even once the busy ones have ended."""
+    """List the waiters that an idle lease keeps off a GPU, now or once the busy ones end."""
 
     def opens(room: Room, want: Want) -> bool:
         busy = room.with_tenants(t for t in room.tenants if t.lease.idle_since is None)
@@ -73,6 +73,7 @@ def kept_out_by(
 
 
 def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:
+    """List the same user's later waiters, which go to the back when one is *served*."""
     alike = (
         w for w in waiters if (w.holder.uid, w.want.low) == (served.holder.uid, served.want.low)
     )
@@ -80,7 +81,7 @@ def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:
 
 
 def expected_order(waiters: Iterable[Waiter]) -> list[Waiter]:
-    """The order of service if each waiter is served when its turn comes."""
+    """Sort the waiters as they will be served, if each is served when its turn comes."""
     turns: dict[tuple[int, bool], list[Waiter]] = {}
     for waiter in sorted(waiters, key=_place):
         turns.setdefault((waiter.holder.uid, waiter.want.low), []).append(waiter)
@@ -90,7 +91,7 @@ def expected_order(waiters: Iterable[Waiter]) -> list[Waiter]:
 
 
 def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
-    """The latest earlier waiter that sees all that *me* does, and so can watch for both.
+    """Find the latest earlier waiter that sees all that *me* does, and so can watch for both.
 
     A waiter with no guide is a lookout. Only lookouts read the GPUs while they wait.
     """
@@ -105,6 +106,7 @@ def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
 
 
 def lookouts(waiters: Iterable[Waiter]) -> list[Waiter]:
+    """List the waiters that have no guide, and so watch the leases and the GPUs themselves."""
     found: list[Waiter] = []
     for waiter in sorted(waiters, key=lambda w: (w.arrival, w.id)):
         if not waiter.stopped and guide(found, waiter) is None:
@@ -116,8 +118,11 @@ def _place(waiter: Waiter) -> tuple[bool, int, int, str]:
     return waiter.want.low, waiter.turn, waiter.arrival, waiter.id
 
 
-def _hold(room: Room, found: Fit, want: Want) -> _Hold:
-    """A job that has used up its own part of a GPU must not keep other jobs from theirs."""
+def _reservation(room: Room, found: Fit, want: Want) -> _Reservation:
+    """Return what a refused request reserves: the GPU, or only its limit's part of it.
+
+    A job that has used up its own part of a GPU must not keep other jobs from theirs.
+    """
     uuid = room.reading.card.uuid
     return (uuid, tightest(room, want).of) if found.cause == "limit_reached" else uuid
 
@@ -142,12 +147,13 @@ class _Round:
         self.owners = frozenset(w.want.owner for w in line if w.want.owner)
         tenants = (t for view in views.values() for room in view.values() for t in room.tenants)
         self.has_offers = any(tenant.lease.offer for tenant in tenants)
-        self.held: set[_Hold] = set()
+        self.held: set[_Reservation] = set()
         #: The part of `held` that also stops requests with an owner.
-        self.held_firmly: set[_Hold] = set()
+        self.held_firmly: set[_Reservation] = set()
         self._emptied: dict[tuple[int, frozenset[str]], Room] = {}
 
     def serve(self) -> dict[str, Verdict]:
+        """Judge each waiter in turn, and return the verdicts by id."""
         verdicts = {}
         # A sweep asks the same thing hundreds of times.
         refused: dict[tuple[Want, bool], Verdict] = {}
@@ -156,9 +162,8 @@ class _Round:
             case = waiter.want, waiter.holder.on_host
             verdict = verdicts[waiter.id] = refused.get(case) or self._judge(*case)
             if verdict.grant:
-                self.just_granted.update(
-                    () if waiter.want.low or waiter.want.parent else verdict.grant
-                )
+                if not waiter.want.low and not waiter.want.parent:
+                    self.just_granted.update(verdict.grant)
                 self._admit(waiter, verdict.grant)
                 refused.clear()
                 self._emptied.clear()
@@ -191,13 +196,13 @@ class _Round:
                 return Verdict(rooms, shown, parks=tuple(id for ids in plan.values() for id in ids))
         return Verdict(rooms, shown, hopeless=not self._hold_back(want, rooms, fits))
 
-    def _held_from(self, want: Want) -> set[_Hold]:
+    def _held_from(self, want: Want) -> set[_Reservation]:
         held = self.held_firmly if want.owner else self.held
         own = {limit.uuid for limit in want.limits if (limit.uuid, limit.of) in held}
         return held | own if own else held
 
     def _hold_back(self, want: Want, rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> bool:
-        """Keep the GPUs nearest to fitting from later requests. False if that could not help."""
+        """Keep the GPUs nearest to fitting from later requests. Return False if none could fit."""
         staying = frozenset(filter(None, (want.owner, want.replaces)))
         by_nearness = sorted(rooms, key=lambda uuid: (fits[uuid].short, uuid not in self.held))
         possible = (uuid for uuid in by_nearness if self._fits_later(rooms[uuid], want, staying))
@@ -205,13 +210,13 @@ class _Round:
         # From inside a container some of its GPUs may be out of sight. They may well be fine.
         if len(nearest) + len(want.gpus) - len(rooms) < want.count:
             return False
-        holds = [_hold(rooms[uuid], fits[uuid], want) for uuid in nearest]
-        self.held.update(holds)
+        reservations = [_reservation(rooms[uuid], fits[uuid], want) for uuid in nearest]
+        self.held.update(reservations)
         # If it waits for a lease whose end waits for a later request, that request must pass.
         if not self.owners or all(
             self._fits_later(rooms[uuid], want, self.owners | staying) for uuid in nearest
         ):
-            self.held_firmly.update(holds)
+            self.held_firmly.update(reservations)
         return True
 
     def _fits_later(self, room: Room, want: Want, staying: frozenset[str]) -> bool:
@@ -221,6 +226,7 @@ class _Round:
         return not fit(self._emptied[key], want).cause
 
     def _admit(self, waiter: Waiter, grant: Mapping[str, int]) -> None:
+        """Count a grant in the rooms, so that the waiters behind it cannot have the same bytes."""
         want = waiter.want
         parts = {uuid: Part(budget) for uuid, budget in grant.items()}
         lease = Lease(

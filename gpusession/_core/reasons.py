@@ -16,6 +16,7 @@ def passed_over(card: Card, cause: str, detail: str) -> Reason:
 
 
 def who(holder: Holder | None) -> str:
+    """Name a holder by its user, label and PID."""
     if holder is None:
         return "a holder whose ledger entry cannot be read"
     label = f' "{inert(holder.label)[:40]}"' if holder.label else ""
@@ -23,7 +24,7 @@ def who(holder: Holder | None) -> str:
 
 
 def held_by(rooms: Iterable[Room]) -> str:
-    """The newest holders, without the figures that change from one moment to the next."""
+    """Name the newest holders, without the figures that change from one moment to the next."""
     leases = {t.lease.id: t.lease for room in rooms for t in room.tenants}
     names = [who(lease.holder) for lease in sorted(leases.values(), key=lambda e: -e.since)]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
@@ -31,10 +32,12 @@ def held_by(rooms: Iterable[Room]) -> str:
 
 
 def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> list[Reason]:
+    """Give the reason for each GPU on which a request was refused."""
     return [reason(rooms[uuid], found.cause or "count", want) for uuid, found in fits.items()]
 
 
 def reason(room: Room, cause: str, want: Want) -> Reason:
+    """Put one *cause* of a refusal into words, with the room's figures."""
     asked = nominal(room, want.size)
     others = [t for t in room.tenants if t.lease.id != want.replaces]
     if cause == "over_limit":

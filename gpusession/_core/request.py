@@ -22,6 +22,8 @@ class Identity(NamedTuple):
 
 
 class Request(NamedTuple):
+    """The checked arguments of one claim."""
+
     #: None if `mem` was not given. That usually means a whole GPU, but not in a live session or
     #: under a scheduler.
     size: Size | None
@@ -53,6 +55,7 @@ class Request(NamedTuple):
 
 
 def describe(size: Size, count: int) -> str:
+    """Put a size on *count* GPUs into words."""
     if count == 1:
         return str(size)
     if size.whole:
@@ -76,6 +79,7 @@ def parse_request(
     priority: object = "normal",
     model: object = None,
 ) -> Request:
+    """Check each argument, and raise `InvalidRequestError` for the first that is not valid."""
     if label is not None and not isinstance(label, str):
         raise _refusal("label", label, "Give text, or None.")
     if policy not in ("spread", "pack"):
@@ -104,6 +108,7 @@ def parse_request(
 
 
 def parse_max_time(value: object) -> float:
+    """Return a time limit in seconds, which is infinite for None."""
     seconds = math.inf if value is None else parse_duration("max_time", value)
     if seconds == 0:
         raise _refusal("max_time", value, "Give more than 0, or leave it out for no limit.")
@@ -117,7 +122,7 @@ def parse_count(name: str, value: object) -> int:
 
 
 def _number(value: object) -> float:
-    """NaN, which fails every comparison, for what is not a number."""
+    """Convert to a float. What is not a number gives NaN, which fails every comparison."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return math.nan
     return float(value)

@@ -43,16 +43,16 @@ WHOLE = Size()
 
 
 def allowance(budget: int) -> int:
-    """The part of a budget that is kept back for what no framework's cap counts.
+    """Return the part of a budget that is kept back for what no framework's cap counts.
 
-    That is the context and the kernels that cuBLAS, cuDNN and the like load. Larger jobs load
-    more of them.
+    That is the context and the kernels that cuBLAS, cuDNN and the like load. Larger jobs load more
+    of them.
     """
     return 768 * MiB + min(256 * MiB, budget // 16)
 
 
 def budget_for(cap: int) -> int:
-    """The least budget, in whole MiB, that leaves a framework *cap* bytes."""
+    """Return the least budget, in whole MiB, that leaves a framework *cap* bytes."""
     exact = min(cap + GiB, (cap + 768 * MiB) * 16 // 15)
     return -(-exact // MiB) * MiB
 
@@ -62,7 +62,7 @@ def show(nbytes: int) -> str:
 
 
 def parse_bytes(text: str) -> int | None:
-    """The bytes that text such as ``8GiB`` stands for, or None if it is no size."""
+    """Return the bytes that text such as ``8GiB`` stands for, or None if it is no size."""
     match = re.fullmatch(_WRITTEN, text.strip().lower())
     if not match or match[2] not in _UNITS:
         return None

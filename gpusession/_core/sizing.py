@@ -17,6 +17,8 @@ Sample = Mapping[tuple[str, int], int]
 
 
 class Run(NamedTuple):
+    """How one earlier run of a job ended, with its budget and peak in bytes."""
+
     outcome: Outcome
     budget: int
     peak: int
@@ -32,6 +34,8 @@ class HighWater(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """The size that a job should ask for, and the reason in words."""
+
     nbytes: int
     #: Whether too little is known, so that it should have a whole GPU of at least `nbytes`.
     whole: bool
@@ -42,7 +46,10 @@ UNKNOWN = Estimate(0, True, "it has no successful run on record")
 
 
 def peak_of(samples: Sequence[Sample], marks: Sequence[HighWater]) -> int:
-    """What a job needed. NVML's samples alone miss spikes, and count what was only cached."""
+    """Work out the most that a job needed on one GPU.
+
+    NVML's samples alone miss spikes, and count what was only cached.
+    """
     needs: dict[tuple[str, int], int] = {}
     for mark in marks:
         seen = max((s.get((mark.gpu, mark.pid), 0) for s in samples), default=0)
@@ -57,13 +64,16 @@ def peak_of(samples: Sequence[Sample], marks: Sequence[HighWater]) -> int:
 
 
 def with_margin(peak: int) -> int:
-    """Room for fragmentation, and for a cap that leaves out more than the context takes."""
+    """Add room for fragmentation, and for a cap that leaves out more than the context takes."""
     step = 32 * MiB
     return max(LEAST_BUDGET, -(-(peak * 115 // 100 + 512 * MiB) // step) * step)
 
 
 def estimate(same: Sequence[Run], every: Sequence[Run]) -> Estimate:
-    """From a job's runs with these very arguments, and from all its runs; the newest first."""
+    """Choose a size from the runs with the *same* arguments, and from *every* run of the job.
+
+    Both lists have the newest run first.
+    """
     found = _from_runs(same, RECENT_SAME, " with these arguments")
     if not found.whole:
         return found
@@ -72,6 +82,7 @@ def estimate(same: Sequence[Run], every: Sequence[Run]) -> Estimate:
 
 
 def after_out_of_memory(budget: int, known: Estimate) -> Estimate:
+    """Choose the size of a retry: twice the *budget* that failed, or more if that is *known*."""
     doubled = Estimate(2 * budget, known.whole, f"it ran out of memory with {show(budget)}")
     return known if known.nbytes > doubled.nbytes else doubled
 
@@ -95,9 +106,10 @@ def _from_runs(runs: Sequence[Run], recent: int, which: str) -> Estimate:
 
 
 def _would_fail_again(failed: Run, later_peaks: Sequence[int], recent: int) -> bool:
-    """A fragmented pool runs out although the peak would fit, and would do so at every run.
+    """Whether a run's budget is still too small, although later peaks would fit into it.
 
-    That is so if the next success needed about as much, and the need has not fallen since.
+    A fragmented pool runs out in this way at every run. The sign is that the next success needed
+    about as much, and that the need has not fallen since.
     """
     following = later_peaks[-1]
     alike = following >= max(0.95 * failed.peak, failed.budget / 2)

@@ -20,7 +20,7 @@ def uses_indices(value: str) -> bool:
 
 
 def cuda_order(cards: Sequence[Card], setting: str | None) -> list[Card] | None:
-    """The cards as CUDA numbers them under ``CUDA_DEVICE_ORDER``; None if only CUDA can say."""
+    """Sort the cards as CUDA does under ``CUDA_DEVICE_ORDER``. Return None if only CUDA can say."""
     if any(card.fault or card.parent for card in cards):
         return None
     # The default is fastest first, by a measure that the driver does not publish.
@@ -32,7 +32,7 @@ def cuda_order(cards: Sequence[Card], setting: str | None) -> list[Card] | None:
 
 
 def visible(value: str, cards: Sequence[Card]) -> list[Card]:
-    """The cards that *value* leaves visible. For indices, *cards* must be in CUDA's order.
+    """List the cards that *value* leaves visible. For indices, *cards* must be in CUDA's order.
 
     The list ends at the first entry that names nothing, and a repeat voids all of it.
     """
@@ -54,7 +54,7 @@ def visible(value: str, cards: Sequence[Card]) -> list[Card]:
 
 
 def requested(devices: Sequence[int | str], cards: Sequence[Card]) -> list[Card]:
-    """The cards that the ``devices`` argument names. A GPU in MIG mode stands for its slices."""
+    """List the cards that the ``devices`` argument names. A GPU in MIG mode means its slices."""
     found: list[Card] = []
     for device in devices:
         if isinstance(device, int):
@@ -72,7 +72,7 @@ def requested(devices: Sequence[int | str], cards: Sequence[Card]) -> list[Card]
 
 
 def pin(chosen: Sequence[Card], cards: Sequence[Card], *, by_uuid: bool = False) -> dict[str, str]:
-    """The settings that leave exactly *chosen* visible.
+    """Return the environment variables that leave exactly *chosen* visible.
 
     Some libraries call ``int()`` on the entries, so indices are used wherever they are certain.
     """

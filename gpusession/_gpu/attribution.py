@@ -9,7 +9,10 @@ from .._os.native import system
 
 
 def pids_are_ours(reading: Reading) -> bool:
-    """Whether the process list can be believed. Some sandboxes pass for the host, so look at it."""
+    """Whether the process list can be believed.
+
+    Some sandboxes pass for the host, so the list itself has to look right too.
+    """
     if not system.on_host():
         return False
     computing = [p.pid for p in reading.processes if p.kind == "compute"]

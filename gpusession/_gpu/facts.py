@@ -44,7 +44,7 @@ def name(value: object) -> str | None:
 
 
 def uuid(value: object) -> str | None:
-    """A Jetson's has no prefix, and an old driver's for a slice has slashes."""
+    """Check a UUID. A Jetson's has no prefix, and an old driver's for a slice has slashes."""
     return _matching(r"[\w-]{32,64}(/\d+/\d+)?", value)
 
 
@@ -65,7 +65,7 @@ def capability(pair: object) -> tuple[int, int] | None:
 
 
 def mode(value: object) -> Mode:
-    """Windows has no such modes, and does not answer."""
+    """Name a compute mode. Windows gives no answer, which counts as shared."""
     return _MODES.get(number(value, 0, 3), "shared")
 
 
@@ -82,7 +82,7 @@ def total(info: object) -> int | None:
 
 
 def memory(info: object, *, has_reserve: bool, listed: int) -> Memory | None:
-    """*listed* is the sum of the process list, which the use cannot be less than."""
+    """Check a card's memory figures. Its use is at least *listed*, the sum of its process list."""
     if (size := total(info)) is None:
         return None
     reserved = _field(info, "reserved", 0, size // 2) if has_reserve else 0
@@ -97,13 +97,16 @@ def memory(info: object, *, has_reserve: bool, listed: int) -> Memory | None:
 
 
 def system_memory(size: int, available: int) -> Memory:
-    """For a GPU that shares the host's. Without a reserve, a full GPU would freeze the host."""
+    """Describe the memory of a GPU that shares the host's.
+
+    Some is reserved, since a full GPU would freeze the host.
+    """
     reserved = min(max(GiB, size // 10), 8 * GiB, size // 2)
     return Memory(size, reserved, min(size - available, size - reserved))
 
 
 def entries(listing: object, most: int | None) -> list[Process] | None:
-    """One impossible entry spoils the list: early 535 drivers shift all but the first."""
+    """Check a process list. One bad entry spoils it: early 535 drivers shift all but the first."""
     if not isinstance(listing, list):
         return None
     found = []
@@ -118,6 +121,7 @@ def entries(listing: object, most: int | None) -> list[Process] | None:
 
 
 def processes(computing: Sequence[Process], drawing: Sequence[Process]) -> tuple[Process, ...]:
+    """Merge NVML's two process lists, and mark the processes that belong to the desktop."""
     draws, computes = {p.pid for p in drawing}, {p.pid for p in computing}
     found = [p._replace(kind="display") for p in drawing if p.pid not in computes]
     for process in computing:
@@ -127,6 +131,7 @@ def processes(computing: Sequence[Process], drawing: Sequence[Process]) -> tuple
 
 
 def working(samples: object) -> dict[int, bool] | None:
+    """Tell from samples of utilisation whether each PID was at work."""
     if not isinstance(samples, list):
         return None
     found: dict[int, bool] = {}

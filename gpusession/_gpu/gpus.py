@@ -7,6 +7,8 @@ from .._core.model import Card, Reading
 
 
 class Gpus:
+    """The source of a machine's cards and of their readings."""
+
     simulated: bool
     #: While this process is parked, what asks the driver in its place.
     relay: Callable[..., Any] | None = None
@@ -15,19 +17,19 @@ class Gpus:
         raise NotImplementedError
 
     def read(self, card: Card) -> Reading | None:
-        """None if the card does not answer."""
+        """Read a card's memory and processes. Return None if it does not answer."""
         raise NotImplementedError
 
     def inherited(self, cards: Sequence[Card]) -> Sequence[Card]:
-        """The cards that this process's environment leaves visible."""
+        """List the cards that this process's environment leaves visible."""
         return cards
 
     def bound(self, cards: Sequence[Card]) -> list[Card] | None:
-        """The cards on which CUDA has started in this process, or None if it has not."""
+        """List the cards on which CUDA has started in this process. Return None if it has not."""
         return None
 
     def working(self, card: Card, since: float) -> dict[int, bool] | None:
-        """For each PID that was sampled since a Unix time, whether it was at work. None if unknown.
+        """Tell whether each PID that was sampled since a Unix time was at work, if that is known.
 
         A quiet card goes on sampling the last process that has used it, at 0%.
         """
@@ -38,11 +40,12 @@ class Gpus:
         return True
 
     def distance(self, a: str, b: str) -> int:
+        """Return 0 for two GPUs with NVLink, 1 for a PCIe switch, and 2 for anything else."""
         return 2
 
     def driver_version(self) -> str | None:
         return None
 
     def driver_cuda(self) -> tuple[int, int] | None:
-        """The newest CUDA that the driver runs."""
+        """Return the newest version of CUDA that the driver runs."""
         return None

@@ -74,7 +74,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _relayed(method: _Method) -> _Method:
-    """Every method that calls the driver needs this."""
+    """Send a method's calls through the relay while this process is parked.
+
+    Every method that calls the driver needs this.
+    """
 
     @functools.wraps(method)
     def call(self: Gpus, *arguments: object) -> Any:
@@ -85,6 +88,8 @@ def _relayed(method: _Method) -> _Method:
 
 
 class Nvml(Gpus):
+    """The machine's real GPUs."""
+
     simulated = False
 
     def __init__(self) -> None:
@@ -162,7 +167,10 @@ class Nvml(Gpus):
             link = facts.number(_ask("DeviceGetP2PStatus", *handles, _NVLINK), _P2P_OK, _P2P_OK)
             ancestor = _ask("DeviceGetTopologyCommonAncestor", *handles)
             switched = facts.number(ancestor, 0, _BEHIND_PCIE_SWITCHES) is not None
-            self._distances[pair] = 0 if link == _P2P_OK else 1 if switched else 2
+            if link == _P2P_OK:
+                self._distances[pair] = 0
+            else:
+                self._distances[pair] = 1 if switched else 2
         return self._distances[pair]
 
     @_relayed
@@ -171,7 +179,7 @@ class Nvml(Gpus):
 
     @_relayed
     def driver_cuda(self) -> tuple[int, int] | None:
-        """The second form of the query knows of forward-compatibility packages."""
+        """Ask the newer form of the query first, as it knows of forward-compatibility packages."""
         newer = facts.cuda_version(_ask("SystemGetCudaDriverVersion_v2"))
         return newer or facts.cuda_version(_ask("SystemGetCudaDriverVersion"))
 
@@ -180,7 +188,8 @@ class Nvml(Gpus):
         if "filelock" not in sys.modules:
             # The driver takes 17 ms to start, without the GIL. That pays for our slowest import.
             with suppress(RuntimeError):  # No thread can be started.
-                (early := threading.Thread(target=_start_early, name="gpusession-nvml")).start()
+                early = threading.Thread(target=_start_early, name="gpusession-nvml")
+                early.start()
                 importlib.import_module("filelock")
                 early.join()
         if self._pid != os.getpid():  # A forked child has to start NVML anew.
@@ -220,7 +229,10 @@ class Nvml(Gpus):
 
 
 def _ask(query: str, *arguments: object) -> object:
-    """The answer, or the error. `pynvml` itself can fail on an answer, as on a name's encoding."""
+    """Call NVML, and return its answer or the error.
+
+    `pynvml` itself can fail on an answer, as on a name's encoding.
+    """
     try:
         return getattr(pynvml, f"nvml{query}")(*arguments)
     except (pynvml.NVMLError, *_FAILED_CONVERSIONS) as error:
@@ -245,7 +257,7 @@ def _check_module(*needed: str) -> None:
 
 
 def _start_early() -> None:
-    """Any error comes again, in the thread that can report it."""
+    """Start the driver in a thread. Any error comes again in the thread that can report it."""
     _ask("Init")
     for index in range(facts.number(_ask("DeviceGetCount"), 0, _MOST_DEVICES) or 0):
         _ask("DeviceGetHandleByIndex", index)
@@ -274,7 +286,7 @@ def _describe(index: int, uuid: str, handle: Any) -> Card:
 
 
 def _memory(handle: Any, listed: int) -> tuple[facts.Memory | None, bool]:
-    """The second value is whether it is the host's memory."""
+    """Return a card's memory figures, and whether that memory is the host's."""
     newer = _ask("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
     if found := facts.memory(newer, has_reserve=True, listed=listed):
         return found, False

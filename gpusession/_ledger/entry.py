@@ -14,9 +14,10 @@ T = TypeVar("T", Lease, Waiter)
 
 
 class Entry(Generic[T]):
-    """It lives as long as its lock, which the kernel drops however the process ends.
+    """A lease or a place in line, as this process has written it into the ledger.
 
-    The upkeep thread uses it too, hence `LOCK`.
+    It lives as long as its lock, which the kernel drops however the process ends. The upkeep thread
+    uses it too, so its methods take `LOCK`.
     """
 
     def __init__(self, location: Location, value: T) -> None:
@@ -31,11 +32,11 @@ class Entry(Generic[T]):
 
     @property
     def descriptors(self) -> list[int]:
-        """Whoever has these keeps the entry alive. The first is the FIFO."""
+        """The descriptors that keep the entry alive, in any process. The first is the FIFO."""
         return [d.fd for d in (self._fifo, self._byte_locks) if d and d.fd >= 0]
 
     def write(self, folder: Folder, value: T | None = None) -> None:
-        """Register, register again, or change the record. Only under the ledger's lock."""
+        """Register, register again, or change the record. The caller holds the ledger's lock."""
         with LOCK:
             if self.ended:
                 return
@@ -73,7 +74,7 @@ class Entry(Generic[T]):
                 os.write(self._fifo.fd, b"!")
 
     def heartbeat(self) -> None:
-        """A waiter so shows that it is not stopped, and a lease that it is not idle."""
+        """Touch the entry, to show that a waiter is not stopped or that a lease is not idle."""
         if self._fifo:
             with suppress(OSError):
                 locks.touch(self._fifo.fd)

@@ -46,11 +46,13 @@ class LockLost(LedgerError):
 
 
 class Ledger:
+    """Reads the shared folder, takes its lock, and wakes those who wait in it."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
 
     def read(self, uuids: Collection[str]) -> Contents:
-        """The entries now. It takes no lock and writes nothing, so it never holds up a claim."""
+        """Read the entries. It takes no lock and writes nothing, so it never holds up a claim."""
         for _ in range(2):  # A lease granted in mid-read looks unregistered, but only once.
             with self.errors():
                 try:
@@ -93,7 +95,7 @@ class Ledger:
                 _let_go(opened, stop)  # Ctrl-C may have cut the first short.
 
     def stuck_holder(self) -> str | None:
-        """Who keeps the lock for longer than any decision takes, if someone does."""
+        """Name the process that keeps the lock for longer than any decision takes, if any does."""
         with suppress(OSError), Folder(self.location) as folder:
             stamps = set()
             for _ in range(2):  # One that has only just taken it has not yet written its name.
@@ -106,6 +108,7 @@ class Ledger:
         return None
 
     def save(self, entry: Entry[Lease]) -> None:
+        """Write an entry under the lock. It raises rather than wait for a holder that is stuck."""
         self.locked(entry.write, deadline=time.monotonic())
 
     def sweep(self, folder: Folder, contents: Contents, lingers: Callable[[Lease], bool]) -> None:
@@ -125,6 +128,7 @@ class Ledger:
                 folder.remove(f"{lease.id}.json")
 
     def wake(self, waiters_files: Iterable[str]) -> None:
+        """Wake the waiters that have these files."""
         for file in waiters_files:
             # It is opened for reading as well, so that there can be no SIGPIPE.
             with (
@@ -143,6 +147,7 @@ class Ledger:
 
     @contextmanager
     def errors(self) -> Iterator[None]:
+        """Turn an `OSError` in the block into a `LedgerError` with advice."""
         try:
             yield
         except OSError as error:
@@ -230,5 +235,7 @@ def _let_go(opened: list[Folder | Descriptor], stop: DeferredStop) -> None:
 
 
 def _holder(stamp: bytes) -> str:
-    pid, uid, *_ = *inert(stamp.decode(errors="replace")).split(), "", ""
+    """Name the process that has written this stamp into the lock file."""
+    pid, _, rest = inert(stamp.decode(errors="replace")).partition(" ")
+    uid, _, _ = rest.partition(" ")
     return system.describe(pid, uid) if pid.isdigit() else "an unknown process"

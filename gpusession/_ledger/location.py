@@ -14,6 +14,7 @@ _PREPARED, _DEFAULT = system.PREPARED_LEDGER, system.DEFAULT_LEDGER
 
 
 def locate() -> Location:
+    """Find the ledger: where the variable says, or an administrator's folder, or the default."""
     chosen = os.environ.get(FOLDER_VARIABLE)
     if not chosen:
         prepared = _PREPARED != _DEFAULT and os.path.exists(_PREPARED)
@@ -32,7 +33,7 @@ def in_container() -> bool:
 
 
 def private_owner(location: Location) -> str | None:
-    """What the default folder is private to, if that can be told."""
+    """Name what the default folder is private to, such as a container, if that can be told."""
     if os.environ.get(FOLDER_VARIABLE):
         return None
     try:
@@ -54,7 +55,7 @@ def warn_if_private(location: Location) -> None:
 
 
 def private_to(path: str, mountinfo: str, *, in_container: bool) -> str | None:
-    """What *path* is private to, judging by the mount that it lies on."""
+    """Name what *path* is private to, judging by the mount that it lies on."""
     source, mounted_at, kind = "/", "", ""
     for line in mountinfo.splitlines():
         fields = line.split()

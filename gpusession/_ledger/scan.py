@@ -167,9 +167,10 @@ def _read_companions(
             # An offer is touched each second, so that one whose launcher is gone or stopped lapses.
             if not is_stale((folder.modified(file) or 0) / 1e9):
                 offers[id] = records.decode_offer(folder.read(file, 64))
-        elif suffix in _DRAFTS or (suffix in _COMPANIONS and not is_listed):  # noqa: SIM102
-            if records.is_id(id):
-                contents.litter.append(file)
+            continue
+        is_unused = suffix in _DRAFTS or (suffix in _COMPANIONS and not is_listed)
+        if is_unused and records.is_id(id):
+            contents.litter.append(file)
     return offers
 
 

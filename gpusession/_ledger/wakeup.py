@@ -17,6 +17,8 @@ _MOST_WATCHED = 256  # Leaves the caller most of the usual 1,024 descriptors.
 
 
 class Wakeup:
+    """One sleep of a waiter, whose FIFO is *own*, while it watches the entries in *files*."""
+
     def __init__(self, location: Location, own: int, files: Sequence[str]) -> None:
         self._own = own
         #: Whether another process has woken us, because it thinks that we can go.
@@ -40,7 +42,7 @@ class Wakeup:
             file.close()
 
     def wait(self, seconds: float) -> bool:
-        """Sleep. True if something happened."""
+        """Sleep for at most so many seconds, and return whether something has happened."""
         if self._missed:
             return True
         if sys.platform != "linux" or not _is_pipe(self._own):
@@ -57,6 +59,7 @@ class Wakeup:
         return True
 
     def any_stopped(self) -> bool:
+        """Whether a watched waiter has missed its heartbeat."""
         return any(is_stale(os.fstat(file.fd).st_mtime) for file in self._watched)
 
     def _watch(self, folder: Folder, file: str) -> None:

@@ -40,7 +40,7 @@ def fresh_id() -> str:
 
 
 def out_of_resources(error: OSError) -> bool:
-    """Whether the error says something about us, and nothing about the file."""
+    """Whether the error is about this process's resources, and says nothing about the file."""
     return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 

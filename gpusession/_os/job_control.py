@@ -7,7 +7,10 @@ import threading
 
 
 class DeferredStop:
-    """Only the main thread can handle a signal, so in any other this does nothing."""
+    """Holds back Ctrl-Z from `begin` to `end`.
+
+    Only the main thread can handle a signal, so in any other this does nothing.
+    """
 
     def __init__(self) -> None:
         self._asked = False

@@ -1,4 +1,7 @@
-"""What Linux tells about another process. Elsewhere nothing is known."""
+"""What Linux tells about another process. Elsewhere nothing is known.
+
+A claim needs this before its grant, so it does without psutil, which is slow to import.
+"""
 
 import os
 from typing import NamedTuple
@@ -18,6 +21,7 @@ class Stat(NamedTuple):
 
 
 def stat(pid: int) -> Stat:
+    """Read a process's line in ``/proc``. One that cannot be read counts as gone."""
     head, _, tail = read(pid, "stat").rpartition(b")")  # The name may hold brackets too.
     if len(fields := tail.split(None, 13)) < 14:
         return Stat()
@@ -27,6 +31,7 @@ def stat(pid: int) -> Stat:
 
 
 def descends_from(ancestor: int) -> bool:
+    """Whether this process is *ancestor* or one of its descendants."""
     pid = os.getpid()
     while pid not in (0, ancestor):
         pid = stat(pid).parent
@@ -34,7 +39,7 @@ def descends_from(ancestor: int) -> bool:
 
 
 def pending_signals(pid: int) -> set[int]:
-    """Those that it has been sent and does not ignore."""
+    """Return the signals that a process has been sent, has not yet taken, and does not ignore."""
     lines = (line.split() for line in read(pid, "status").splitlines())
     masks = {words[0]: int(words[1], 16) for words in lines if words[:1] in _MASKS}
     waiting = masks.get(b"ShdPnd:", 0) & ~masks.get(b"SigIgn:", 0)
@@ -42,6 +47,7 @@ def pending_signals(pid: int) -> set[int]:
 
 
 def read(pid: int, file: str) -> bytes:
+    """Read one of a process's files in ``/proc``. One that cannot be read gives no bytes."""
     try:
         with open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
             return opened.read()

@@ -18,7 +18,7 @@ class Ram(NamedTuple):
 
 
 def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
-    """The machine's memory, and that of every cgroup above the process that has a limit."""
+    """Yield the machine's memory, and that of every cgroup above the process that has a limit."""
     figures = _figures(root / "proc/meminfo")
     yield Ram("the machine", figures["MemTotal:"] * 1024, figures["MemAvailable:"] * 1024)
     for line in (root / f"proc/{pid}/cgroup").read_text().splitlines():
@@ -39,7 +39,7 @@ def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
 
 
 def file_cache(node: int, root: Path = Path("/")) -> int | None:
-    """The bytes of a NUMA node that only hold copies of files, if that is known."""
+    """Return the bytes of a NUMA node that only hold copies of files, if that is known."""
     with suppress(OSError):
         text = (root / f"sys/devices/system/node/node{node}/meminfo").read_text()
         return 1024 * sum(map(int, re.findall(r"ctive\(file\): *(\d+) kB", text)))

@@ -27,7 +27,7 @@ class Background:
 
     def __init__(self, name: str, step: Callable[[], None], wake: Callable[[], None]) -> None:
         self._name, self._step, self._wake = name, step, wake
-        self._go = False
+        self._should_run = False
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -44,7 +44,7 @@ class Background:
 
     def retire(self) -> None:
         """Stop from within a step. It takes no lock that a fork might be holding."""
-        self._go = False
+        self._should_run = False
         with suppress(ValueError):
             _wanted.remove(self)
 
@@ -53,14 +53,14 @@ class Background:
 
     def _resume(self) -> None:
         with LOCK:
-            self._go = True
+            self._should_run = True
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                 with suppress(RuntimeError):  # The interpreter is shutting down.
                     self._thread.start()
 
     def _pause(self) -> threading.Thread | None:
-        self._go, thread = False, self._thread
+        self._should_run, thread = False, self._thread
         if thread is None or not thread.is_alive() or thread is threading.current_thread():
             return None
         self._wake()
@@ -72,7 +72,7 @@ class Background:
             with LOCK:
                 if not self.is_current():  # Ctrl-C cut its start short, and another has come.
                     return
-                if not self._go:
+                if not self._should_run:
                     self._thread = None
                     return
             self._step()
@@ -88,7 +88,7 @@ class Periodic(Background):
         # A bare lock, since Ctrl-C can leave an Event locked for good.
         self._asleep = threading.Lock()
         self._asleep.acquire()
-        self._complaints: set[str] = set()
+        self._reported_errors: set[str] = set()
         super().__init__(name, self._call_when_due, self._end_sleep)
 
     def _end_sleep(self) -> None:
@@ -102,20 +102,21 @@ class Periodic(Background):
         try:
             self._task()
         except Exception as error:  # Nobody could catch it here, and the next round may work.
-            if str(error) not in self._complaints:
-                self._complaints.add(str(error))
+            if str(error) not in self._reported_errors:
+                self._reported_errors.add(str(error))
                 console.say(str(error).removeprefix("gpusession: "))
 
 
 def pause_all() -> None:
+    """Stop every background thread before a fork, and wait until the kernel has removed it."""
     for entry in list(warnings.filters):
         if getattr(entry[1], "pattern", None) == _fork_warning():
             warnings.filters.remove(entry)  # type: ignore[attr-defined]
     for thread in [background._pause() for background in list(_wanted)]:
         # Python counts the kernel's threads, and one is listed a moment longer than join() waits.
-        give_up = time.monotonic() + 0.1
+        deadline = time.monotonic() + 0.1
         while thread and os.path.exists(f"/proc/self/task/{thread.native_id}"):
-            if time.monotonic() > give_up:
+            if time.monotonic() > deadline:
                 break
             time.sleep(0.00005)
 
@@ -125,6 +126,7 @@ def forget_inherited() -> None:
 
 
 def resume_all() -> None:
+    """Start the background threads again after a fork."""
     if _wanted and sys.version_info >= (3, 13) and _is_only_thread():
         # Some releases count threads after the fork hook, and would warn about one that did not
         # exist at the fork. The filter goes before the next fork, so it hides no true warning.

@@ -16,29 +16,34 @@ class CheckpointError(Exception):
 
 
 def state(pid: int) -> int:
-    _call("GetState", pid, found := ctypes.c_int())
+    """Return whether a process is `RUNNING`, `LOCKED` or `CHECKPOINTED`."""
+    found = ctypes.c_int()
+    _call("GetState", pid, found)
     return found.value
 
 
 def restore_thread(pid: int) -> int:
-    """The thread that does the driver's work in that process. It must be left to run."""
-    _call("GetRestoreThreadId", pid, found := ctypes.c_int())
+    """Return the thread that does the driver's work in that process. It must be left to run."""
+    found = ctypes.c_int()
+    _call("GetRestoreThreadId", pid, found)
     return found.value
 
 
 def act(step: str, pid: int, milliseconds: int = 0) -> None:
-    """*step* is Lock, Checkpoint, Restore or Unlock. Only the first has a time-out."""
+    """Take one *step*: Lock, Checkpoint, Restore or Unlock. Only the first has a time-out."""
     _call(step, pid, (ctypes.c_uint32 * 16)(milliseconds))
 
 
 def keep_gpus_ready() -> None:
-    """A restore needs this, unless the GPU is in persistence mode. It makes no context."""
+    """Initialise the driver, with no context. A restore needs that outside persistence mode."""
     _library().cuInit(0)
 
 
 def _call(name: str, pid: int, argument: "ctypes.c_int | ctypes.Array[ctypes.c_uint32]") -> None:
     function = getattr(_library(), f"cuCheckpointProcess{name}", None)
-    if code := function(pid, ctypes.byref(argument)) if function else NOT_SUPPORTED:
+    if function is None:
+        raise CheckpointError(name, NOT_SUPPORTED)
+    if code := function(pid, ctypes.byref(argument)):
         raise CheckpointError(name, code)
 
 

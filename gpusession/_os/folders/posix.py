@@ -59,7 +59,7 @@ class Folder(Files):
             return None
 
     def create_pipe(self, name: str) -> Descriptor:
-        """A FIFO that anyone may open, or a plain file where the file system has no FIFOs."""
+        """Make a FIFO that anyone may open, or a plain file where the file system has none."""
         if sys.platform != "linux":  # macOS and the BSDs do not lock a FIFO.
             return self._create(name, 0o666)
         try:
@@ -123,7 +123,10 @@ def is_at(fd: int, location: Location, name: str) -> bool:
 
 
 def _make_shared_folder(path: str) -> None:
-    """It appears with its final mode whatever the umask. Not sticky: users sweep for each other."""
+    """Make the folder appear with its final mode, whatever the umask.
+
+    It is not sticky, since users remove each other's dead entries.
+    """
     draft = f"{path}.{fresh_id()}"
     _make_parents(os.path.dirname(path))
     try:

@@ -25,7 +25,7 @@ _SHARE_ALL = 7  # Python's own `open` would keep others from renaming and deleti
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _OPEN_THE_LINK_ITSELF, _FOLDERS_TOO = 0x00200000, 0x02000000
 #: Seconds to wait for a reader, or a virus scanner, to close a file that is to be replaced.
-_PATIENCE = 2.0
+_RENAME_TIMEOUT = 2.0
 
 
 class Folder(Files):
@@ -42,7 +42,7 @@ class Folder(Files):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
 
     def close(self) -> None:
-        """There is no handle: Windows opens files by their whole path."""
+        """Do nothing. There is no handle, as Windows opens files by their whole path."""
 
     def names(self, limit: int) -> list[str]:
         with os.scandir(self._path) as found:
@@ -58,7 +58,7 @@ class Folder(Files):
             return None
 
     def create_pipe(self, name: str) -> Descriptor:
-        """A plain file, as there are no FIFOs."""
+        """Make a plain file, as there are no FIFOs."""
         return self._create(name, 0o666)
 
     def open_shared(self, name: str) -> Descriptor:
@@ -66,7 +66,7 @@ class Folder(Files):
         return self._open(name, _OPEN_ALWAYS, write=True)
 
     def rename(self, old: str, new: str) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _RENAME_TIMEOUT
         while True:
             try:
                 return os.replace(self._at(old), self._at(new))
@@ -90,7 +90,7 @@ class Folder(Files):
             os.unlink(path)
 
     def _create(self, name: str, mode: int) -> Descriptor:
-        """*mode* has no part here: others set the times of a record, so all may write to it."""
+        """Make a file that all may write, whatever *mode* is. Others set the times of a record."""
         return self._open(name, _CREATE_NEW, write=True)
 
     def _open(self, name: str, disposition: int, *, write: bool) -> Descriptor:
@@ -133,7 +133,7 @@ def is_at(fd: int, location: Location, name: str) -> bool:
 
 
 def _is_link(found: os.stat_result) -> bool:
-    """Junctions too."""
+    """Whether it is a symbolic link or a junction."""
     return bool(found.st_file_attributes & stat.FILE_ATTRIBUTE_REPARSE_POINT)
 
 

@@ -29,7 +29,7 @@ class Inputs:
                     self._watch(fd)
 
     def rewind(self) -> bool:
-        """False if something may have been read from a pipe, and so is gone."""
+        """Seek each file back. Return False if something may have been read from a pipe."""
         for fd, position in self._files.items():
             os.lseek(fd, position, os.SEEK_SET)
         unread = all(_waiting(fd) == before for fd, before in self._pipes.items())
@@ -44,7 +44,7 @@ class Inputs:
             self._pipes[os.dup(fd)] = _waiting(fd)
 
     def _listen(self, fd: int) -> None:
-        """Bytes that come and are read leave no trace, so the kernel is asked to signal them."""
+        """Have the kernel signal new bytes, since those that come and are read leave no trace."""
         poller = select.poll()
         poller.register(fd)
         if any(events & select.POLLHUP for _, events in poller.poll(0)):  # No more can come.

@@ -27,7 +27,7 @@ def user() -> str:
 
 
 def describe(pid: str, uid: str) -> str:
-    """A process, from what it wrote about itself."""
+    """Name a process, from what it wrote about itself."""
     with suppress(ValueError):
         return f"pid {pid} of {_name(int(uid))}"
     return f"pid {pid} of uid {uid}"
@@ -55,7 +55,7 @@ def kill_group(leader: int) -> None:
 
 
 def exit_as(code: int) -> int:
-    """The status to exit with after a child's *code*. For a signal, we die of it instead.
+    """Return the status to exit with after a child's *code*. For a signal, die of it instead.
 
     A shell stops a loop only for that, not for 130.
     """
@@ -71,7 +71,7 @@ def exit_as(code: int) -> int:
 
 
 def program(word: str) -> str:
-    """What to start for a command's first word. Here `exec` searches as the shell does."""
+    """Return the program to start for a command's first word. `exec` searches as a shell does."""
     return word
 
 

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 
 class Inputs:
-    """Only a console and NUL are known to be as they were."""
+    """The standard input that a command will inherit from us."""
 
     def rewind(self) -> bool:
+        """Return whether the input is as it was, which is known only of a console and NUL."""
         with suppress(OSError):
             return stat.S_ISCHR(os.fstat(0).st_mode)
         return True

@@ -31,7 +31,10 @@ def unlock(fd: int) -> None:
 
 
 def try_shared_lock(fd: int) -> bool:
-    """It is given up at once: Windows may take its time over the locks of a closed file."""
+    """Test for a shared lock, and give it up at once.
+
+    Windows may take its time over the locks of a closed file.
+    """
     if not _lock(fd, _AT_ONCE):
         return False
     unlock(fd)

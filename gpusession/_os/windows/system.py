@@ -21,7 +21,7 @@ _LONGEST_NAME = 256
 
 
 def uid() -> int:
-    """The ledger tells users apart by a number, and Windows gives them none."""
+    """Derive a number from the user's name. The ledger needs one, and Windows gives none."""
     return zlib.crc32(user().lower().encode(errors="replace"))
 
 
@@ -32,12 +32,12 @@ def user() -> str:
 
 
 def describe(pid: str, uid: str) -> str:
-    """A process, from what it wrote about itself. Our `uid` cannot be turned back into a name."""
+    """Name a process by its PID alone, since our `uid` cannot be turned back into a name."""
     return f"pid {pid}"
 
 
 def on_host() -> bool:
-    """NVML gives no memory for a process under WDDM, so we keep the books of a container."""
+    """Return False. As in a container, NVML gives no memory for a process under WDDM."""
     return False
 
 
@@ -48,16 +48,16 @@ def exists(pid: int) -> bool:
 
 
 def kill_group(leader: int) -> None:
-    """Windows has no process groups."""
+    """Do nothing, since Windows has no process groups."""
 
 
 def exit_as(code: int) -> int:
-    """The status to exit with after a child's *code*. `sys.exit` takes only a signed one."""
+    """Return the status to exit with after a child's *code*. `sys.exit` takes only a signed one."""
     return ctypes.c_int32(code).value
 
 
 def program(word: str) -> str:
-    """What to start for a command's first word.
+    """Return the program to start for a command's first word.
 
     CreateProcess knows no ``.bat``, and would prefer the ``python`` beside ours to that on PATH.
     """
