@@ -21,7 +21,10 @@ from .waiting import Wait
 
 
 class Grant:
-    """On the CPU it has no lease. Its methods are called with the process's lock held."""
+    """A session's claim and lease. On the CPU it has no lease.
+
+    Its methods are called with the process's lock held.
+    """
 
     def __init__(self, claim: Claim, lease: HeldLease | None, runtime: Runtime) -> None:
         self.claim, self.lease, self.runtime = claim, lease, runtime
@@ -46,7 +49,7 @@ class Grant:
 
     @property
     def could_have_more(self) -> bool:
-        """A job that has set its own size since would only set it again."""
+        """Whether a retry could get more. A job that has set its own size would set it again."""
         return self.claim.size == self.chosen_short_of_most
 
     def stop_exit_watch(self) -> None:
@@ -55,7 +58,7 @@ class Grant:
             self.exit_watch = None
 
     def put_in_force(self) -> bool:
-        """Make the pin and the caps agree with the lease. False if they did already."""
+        """Make the pin and the caps agree with the lease. Return False if they did already."""
         wanted = self.claim.request, self.lease and budgets(self.claim, self.lease)
         if self._in_force == wanted:
             return False
@@ -66,13 +69,13 @@ class Grant:
         return True
 
     def recover(self) -> None:
-        """After an error or Ctrl-C, which may have come between the ledger and the caps."""
+        """Catch up after an error or Ctrl-C that came between the ledger and the caps."""
         if self.put_in_force() and self.lease:
             self.claim = self.claim._replace(size=self.lease.record.size)
             self.lease.announce_size()
 
     def serve_again(self, asked: Request, timeout: float, caller: Caller) -> None:
-        """A further call of `acquire`. Each of its arguments is honoured or refused."""
+        """Serve a further call of `acquire`. Each of its arguments is honoured or refused."""
         old, lease = self.claim.request, self.lease
         self._warn_of_threads(asked)
         request = old._replace(
@@ -181,7 +184,7 @@ class Grant:
         return size.nbytes or (size.share * offer if size.share else math.inf)
 
     def _warn_of_threads(self, asked: Request) -> None:
-        """A helper thread may well use the main thread's session. Rival threads are a mistake."""
+        """Warn once if rival threads share the session. A helper of the main thread may use it."""
         others, main = self.nesting.other_threads(), threading.main_thread()
         rivals = others and (asked.size or main not in {*others, threading.current_thread()})
         if rivals and self.lease and not self._told_of_threads:

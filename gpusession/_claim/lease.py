@@ -26,7 +26,10 @@ from .watchdog import Watchdog
 
 
 class HeldLease:
-    """It starts with no entry. A released one records memory that is held without a session."""
+    """This process's side of a lease. It has no entry in the ledger until it is granted.
+
+    A released one records memory that is held without a session.
+    """
 
     def __init__(self, machine: Machine, caps: Caps, label: str | None) -> None:
         self.machine = machine
@@ -58,7 +61,7 @@ class HeldLease:
 
     @property
     def descriptors(self) -> list[int]:
-        """Whoever has these keeps the lease alive."""
+        """The descriptors that keep the lease alive, in any process that has them."""
         return self.entry.descriptors if self.entry else []
 
     @property
@@ -98,16 +101,16 @@ class HeldLease:
         self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
 
     def held(self, uuids: Collection[str]) -> dict[str, int]:
-        """What this process has on these GPUs already."""
+        """Estimate what this process has on these GPUs already."""
         return self.estimate.held(uuids)
 
     def at_least(self, size: Size) -> Size:
-        """*size*, or more if a pool whose limit was fixed under this lease may yet fill more."""
+        """Return *size*, or more if a pool whose limit was fixed under this lease may fill more."""
         parts = (self._last_grant or self.record).parts
         return self.estimate.at_least(size, {r: parts[r.card.uuid].budget for r in self.readings})
 
     def cancel_wait(self) -> None:
-        """Called by another thread than the one that waits."""
+        """End the wait of another thread."""
         self.cancelled = True
         if wait := self.wait:
             wait.wake()
@@ -127,14 +130,15 @@ class HeldLease:
             self.machine.ledger.save(self.entry)
 
     def announce_size(self) -> None:
-        """After a resize, once the frameworks have given back what they can."""
+        """Tell the waiters of a resize, once the frameworks have given back what they can."""
         with suppress(GpuSessionError):  # The upkeep tries again.
             self._record_use()
         self.machine.ledger.wake_lookouts()
 
     def follow(self, ended: HeldLease) -> None:
         """Become the record of what is left of a lease."""
-        self.readings, self._last_grant = ended.readings, (record := ended.record)
+        record = ended.record
+        self.readings, self._last_grant = ended.readings, record
         self.estimate.may_still_hold(record)
         self.note_leftovers(record.parts, record.parent, record)
 
@@ -163,19 +167,22 @@ class HeldLease:
         self._write_holder(self.holder._replace(label=label or program_name()[:LONGEST_LABEL]))
 
     def name_server(self, server: str) -> None:
-        """It has become a client of MPS since its grant."""
+        """Record the MPS server that it has become a client of since its grant."""
         assert self.entry is not None
         self.entry.value = self.record._replace(server=server)
         self.machine.ledger.save(self.entry)
 
     def end_with_process(self) -> None:
-        """That process has ended. What it left running keeps the FIFO open, which wakes nobody."""
+        """End the lease after the process that it was handed to has ended.
+
+        What that process left running keeps the FIFO open, so the waiters have to be woken.
+        """
         assert self.entry is not None
         self.entry.abandon()
         self.machine.ledger.wake_lookouts()
 
     def upkeep(self) -> None:
-        """Called once a second."""
+        """Keep the entry true, and watch the lease's processes. It is called once a second."""
         if self.entry is None or self.entry.ended:
             return
         if not self.entry.intact():

@@ -42,7 +42,10 @@ class Hold(NamedTuple):
 
 
 class Nesting:
-    """Threads change it without the process's lock, so each change is one step of a list."""
+    """Tracks the calls and blocks that hold a session.
+
+    Threads change it without the process's lock, so each change is one step of a list.
+    """
 
     def __init__(self) -> None:
         #: What the latest plain call or resize asked for.
@@ -74,7 +77,10 @@ class Nesting:
             self._make_plain(earlier)
         expires = math.inf if use is Use.BLOCK else time.monotonic() + _UNDECIDED
         call = Hold(thread, size, before, expires, frame)
-        self._make_plain(call) if use is Use.PLAIN else self._calls.update({thread: call})
+        if use is Use.PLAIN:
+            self._make_plain(call)
+        else:
+            self._calls[thread] = call
         if not self._inside(thread):
             self._plain.append(thread)
 
@@ -84,7 +90,7 @@ class Nesting:
         self._resize_blocks(size, list(self._blocks))
 
     def enter(self, size: Size, frame: FrameType) -> None:
-        """*size* is the session's present size, which a block that asked for none keeps."""
+        """Open a block. One that asked for no size keeps the session's present *size*."""
         thread = threading.current_thread()
         outermost = not self._inside(thread)
         call = self._calls.get(thread, Hold(thread, size))
@@ -111,7 +117,7 @@ class Nesting:
         return [hold.size for hold in holds if hold.size] + ([self._base] if self._base else [])
 
     def _make_plain(self, call: Hold) -> None:
-        """It can shrink a block in whose own body it stands, but not one further up."""
+        """Count a call as plain. It shrinks the blocks of its own frame, but no others."""
         if call.size:
             self._base = call.size
             self._resize_blocks(call.size, [b for b in list(self._blocks) if b.frame == call.frame])
@@ -126,8 +132,10 @@ class Nesting:
 
 
 def use_at(frame: FrameType | None) -> Use:
-    """A plain call with a smaller size shrinks the lease at once, and a block must not, even for a
-    moment. ``__enter__`` comes too late to tell them apart, so the caller's next steps are read.
+    """Tell from the caller's next instructions whether it will use the session in a ``with``.
+
+    A plain call with a smaller size shrinks the lease at once, and a block must not, even for a
+    moment. ``__enter__`` comes too late to tell them apart.
     """
     while frame and (use := _use_after(frame.f_code, frame.f_lasti)) is None:
         frame = frame.f_back
@@ -136,7 +144,7 @@ def use_at(frame: FrameType | None) -> Use:
 
 @functools.lru_cache(maxsize=256)
 def _use_after(code: CodeType, offset: int) -> Use | None:
-    """None if the session is returned at once, so that the next caller decides."""
+    """Read one frame's use. Return None if it returns the session, so that its caller decides."""
     later = (step for step in dis.get_instructions(code) if step.offset > offset)
     first, *rest = (step for step in later if step.opname != "EXTENDED_ARG")
     if first.opname == "RETURN_VALUE":

@@ -38,6 +38,8 @@ NOTHING = Earlier({}, None)
 
 
 class Pin:
+    """The environment, caps and MPS client that keep this process and its children in a lease."""
+
     def __init__(self) -> None:
         self.caps = Caps()
         self.environment = self.caps.environment
@@ -46,14 +48,14 @@ class Pin:
 
     @property
     def descriptors(self) -> list[int]:
-        """Whoever has these keeps our MPS daemon running."""
+        """The descriptors that keep our MPS daemon running, in any process that has them."""
         return [self.mps.lock.fd] if self.mps and self.mps.lock and self.mps.lock.fd >= 0 else []
 
     def snapshot(self) -> Earlier:
         return Earlier(dict(self.environment.changes), self.caps.plan)
 
     def pass_on(self, lease_id: str) -> None:
-        """Children that start from now on are under this lease."""
+        """Put the children that start from now on under this lease."""
         self.environment.change({LEASE_VARIABLE: lease_id, **_schedulers.settings()})
         self._tell_pools(live=True)
 
@@ -82,7 +84,7 @@ class Pin:
         self._tell_pools(live=False)
 
     def keep_without_lease(self) -> None:
-        """The pin and the caps stay, but caches are freed and children get no lease."""
+        """Keep the pin and the caps, but free the caches and give children no lease."""
         self.environment.restore(LEASE_VARIABLE, *_schedulers.settings())
         self._tell_pools(live=False)
         for adapter in self.caps.running():
@@ -92,13 +94,13 @@ class Pin:
                 console.say(f"{adapter.title}'s cache could not be freed: {error}")
 
     def inherit(self) -> None:
-        """In a forked child. What it inherits is not its own change, and not for it to undo."""
+        """Forget the parent's changes in a forked child, since they are not for it to undo."""
         self.environment.changes.clear()
         if self.caps.plan:
             self.caps.plan = self.caps.plan._replace(preallocate=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A fork server keeps the environment of its first day, so each worker is sent today's."""
+        """Send each worker the present settings. A fork server keeps those that it started with."""
         import pkgutil
 
         settings = {name: os.environ.get(name) for name in self.environment.touched}
@@ -114,7 +116,10 @@ class Pin:
         """Reach the workers that do not start from this process's environment."""
         if _FORKSERVER in sys.modules:
             self._tell_forkserver()
-        self._forkserver_hook.install() if live else self._forkserver_hook.remove()
+        if live:
+            self._forkserver_hook.install()
+        else:
+            self._forkserver_hook.remove()
         # joblib keeps its workers for minutes, and replaces them only when their arguments change.
         joblib: Any = real_module("joblib.executor")
         if getattr(joblib, "_executor_args", None):

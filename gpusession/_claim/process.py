@@ -39,6 +39,8 @@ class Phase(enum.Enum):
 
 
 class State(NamedTuple):
+    """All that changes when a session begins or ends. It is replaced in one step."""
+
     phase: Phase
     session: Any = None
     #: The session's lease. Without a session, the record of the memory that is still held.
@@ -53,6 +55,8 @@ class State(NamedTuple):
 
 
 class Process:
+    """Holds this process's session, pin and leases, and keeps them in agreement."""
+
     state: State
     _upkeep: threads.Periodic
     _sampler: threads.Periodic
@@ -100,7 +104,7 @@ class Process:
                 return True
 
     def new_lease(self, machine: Machine, label: str | None) -> HeldLease:
-        """It is ended as soon as `exclusively` finds that it is no part of the state."""
+        """Make a lease, which is ended as soon as `exclusively` finds it outside the state."""
         self._leases.append(HeldLease(machine, self.pin.caps, label))
         return self._leases[-1]
 
@@ -109,9 +113,14 @@ class Process:
         if state.lease is not self.state.lease:
             self._upkeep.stop()
         self.state, self._busy_at = state, time.monotonic()
-        self._upkeep.start() if state.lease else self._upkeep.stop()
-        sized = state.grant and state.grant.claim.request.auto and state.grant.runtime.on_gpu
-        self._sampler.start() if sized else self._sampler.stop()
+        if state.lease:
+            self._upkeep.start()
+        else:
+            self._upkeep.stop()
+        if state.grant and state.grant.claim.request.auto and state.grant.runtime.on_gpu:
+            self._sampler.start()
+        else:
+            self._sampler.stop()
         if not self._hooked_worker_exit and (util := real_module("multiprocessing.util")):
             self._hooked_worker_exit = True  # Its workers end without running `atexit`.
             util.Finalize(None, self._at_exit, exitpriority=0)
@@ -136,14 +145,14 @@ class Process:
             self._session_log().gave_up(asked_at, label, why)
 
     def keep_off_the_driver(self, gpus: list[str] | None) -> None:
-        """From its return until a call with None, no thread of ours calls CUDA."""
+        """Keep every thread of ours from calling CUDA, until this is called with None."""
         driver.parked = gpus
         self._upkeep.stop()  # This waits for a round that is under way.
         self._sampler.stop()
         self.enter(self.state)
 
     def release_if_task_ended(self) -> None:
-        """A worker that outlives its task must not keep that task's lease."""
+        """Release the lease of a scheduler's task that this worker has outlived."""
         if self.state.grant and self.state.task not in (None, _schedulers.task()):
             self.release()
 
@@ -177,18 +186,22 @@ class Process:
         self._sampler = threads.Periodic("gpusession-peak", self._sample, period=0.05)
 
     def _take_lock(self, timeout: float) -> float:
-        """A negative *timeout* is for callers that have something else to look at meanwhile."""
+        """Take the process's lock, and return what is left of *timeout*.
+
+        A negative *timeout* is for callers that have something else to look at meanwhile.
+        """
         if self._lock.acquire(blocking=False):
             return timeout
         # Even with no time to wait, let a thread finish that is only being granted its lease.
-        start, patience = time.monotonic(), 0.02 if timeout < 0 else max(timeout, 2)
-        if not self._lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
+        start, lock_timeout = time.monotonic(), 0.02 if timeout < 0 else max(timeout, 2)
+        if not self._lock.acquire(timeout=min(lock_timeout, threading.TIMEOUT_MAX)):
             if timeout < 0:
                 raise _Busy
             raise AcquireTimeoutError("Another thread of this process is still waiting for a GPU.")
         return max(0, timeout - (time.monotonic() - start))
 
     def _tidy_up(self, start: int, *, failed: bool) -> None:
+        """End the leases, descriptors and locks that are no part of the state."""
         if not _owns(self._lock):
             return
         for lock in (descriptors.LOCK, threads.GUARD):
@@ -244,7 +257,7 @@ class Process:
         grant.stop_exit_watch()
 
     def _at_exit(self) -> None:
-        """The lease is left to end with the process, since its memory is in use until then."""
+        """Record the session's end. Its lease lasts as long as the process, like its memory."""
         if (grant := self.state.grant) and grant.is_recorded and grant.lease:
             self._upkeep.stop()
             with suppress(GpuSessionError):
@@ -256,10 +269,13 @@ class Process:
             self._log.flush()
 
     def _settle(self, timeout: float) -> None:
-        """What a thread could not do itself, since it had no wish to wait or was not there."""
+        """Release or shrink the session, where a thread could not wait to do so itself."""
         self.release_if_task_ended()
         if (grant := self.state.grant) and driver.parked is None:
-            self.release() if grant.nesting.is_over else grant.give_back()
+            if grant.nesting.is_over:
+                self.release()
+            else:
+                grant.give_back()
 
     def _sample(self) -> None:
         if lease := self.state.lease:
@@ -287,7 +303,10 @@ class _Busy(Exception):
 
 
 def _uncaught_error() -> BaseException | None:
-    """At the exit. An interactive Python keeps its last error there too, however long ago."""
+    """Return the error that is ending the program, if one is.
+
+    An interactive Python keeps its last error in the same place, however long ago that was.
+    """
     interactive = hasattr(sys, "ps1") or ipython() is not None
     return None if interactive else getattr(sys, "last_value", None)
 

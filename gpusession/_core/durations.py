@@ -11,7 +11,7 @@ _PART = r"(\d+\.?\d*|\.\d+) ?([dhms]) ?"
 
 
 def parse_duration(name: str, value: object) -> float:
-    """Seconds, from a number or from text such as ``90s``, ``10m`` or ``1h30m``."""
+    """Return the seconds in a number, or in text such as ``90s``, ``10m`` or ``1h30m``."""
     seconds = math.nan
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         seconds = float(value)

@@ -18,11 +18,11 @@ from . import mps_supervisor as supervisor
 
 _PRIVATE = "/tmp/gpusession-mps-"
 _LEAST_DRIVER = 495  # The first with a memory limit.
-_PATIENCE = 20
+_START_TIMEOUT = 20
 
 
 def check_possible(driver_version: str | None) -> None:
-    """What can be known before waiting for room."""
+    """Raise if it is clear, before any waiting for room, that MPS cannot be had."""
     if not sys.platform.startswith("linux"):
         raise unusable("NVIDIA makes MPS only for Linux")
     if driver.started():
@@ -39,7 +39,7 @@ def check_possible(driver_version: str | None) -> None:
 
 
 def server_name(count: int) -> str | None:
-    """The same for two jobs on a GPU only if they are certain to get the same server.
+    """Name the MPS server, alike for two jobs on a GPU only if they are certain to share it.
 
     A server belongs to one user. A private daemon is also for one set of GPUs and one ``/tmp``.
     """
@@ -84,7 +84,7 @@ class Client:
             raise unusable(f"{folder} is not a folder that only this user can write to")
         if self.lock is None or self.lock.fd < 0:
             self.lock = Descriptor(supervisor.open_lock, folder, supervisor.CLIENTS)
-        deadline, next_start = time.monotonic() + _PATIENCE, 0.0
+        deadline, next_start = time.monotonic() + _START_TIMEOUT, 0.0
         while time.monotonic() < deadline:
             # This fails while a supervisor is ending its daemon, and keeps any other from that.
             if not self.lock.is_held():
@@ -99,9 +99,12 @@ class Client:
 
 
 def verify(uuids: Sequence[str]) -> None:
-    """After the pin. Where MPS does not answer, CUDA runs without it and without a word."""
+    """Raise unless CUDA, as it is now pinned, reaches the GPUs through MPS.
+
+    Where MPS does not answer, CUDA runs without it and without a word.
+    """
     pipes = driver.mps_pipes()
-    seen, under_mps = driver.ask_a_child(timeout=_PATIENCE) or (None, None)
+    seen, under_mps = driver.ask_a_child(timeout=_START_TIMEOUT) or (None, None)
     if seen != [driver.bare(uuid) for uuid in uuids]:
         raise unusable(
             f"CUDA cannot reach the GPU through the daemon in {pipes}. It may be serving another "
