@@ -9,6 +9,8 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+import gpusession  # It loads `Gpu` and `Usage` on first use. Dataclasses are slow to define.
+
 from . import _schedulers
 from ._boot._gpusession_reports import report
 from ._caps import console, driver
@@ -16,7 +18,6 @@ from ._caps.frameworks import ADAPTERS
 from ._claim import guards
 from ._claim.caller import Caller
 from ._claim.exit_watch import ExitWatch
-from ._claim.feasibility import Feasibility
 from ._claim.grant import Grant
 from ._claim.lease import HeldLease
 from ._claim.nesting import Use, use_at
@@ -24,15 +25,13 @@ from ._claim.notice import ipython
 from ._claim.process import PROCESS, Phase, State
 from ._claim.resolving import Claim, resolve, scheduled
 from ._claim.runtime import budgets, mps_server, runtime_for
-from ._claim.selecting import Selection, check_installed, find_machine, select
+from ._claim.selecting import Selection, check_installed, find_machine, preferences, select
 from ._claim.waiting import Wait
-from ._core import models
 from ._core.durations import parse_duration
 from ._core.model import Part, Want
 from ._core.request import Request, parse_request
 from ._core.sizes import parse_mem, show
 from ._core.text import Table
-from ._figures import Gpu, Usage
 from ._gpu.machine import Machine
 from .errors import AcquireTimeoutError, InvalidRequestError
 
@@ -141,6 +140,8 @@ def open_grant(request: Request, caller: Caller) -> tuple[Session, Grant]:
 
 def check_possible(request: Request) -> None:
     """Raise what a claim would raise before it began to wait. Nothing is claimed."""
+    from ._claim.feasibility import Feasibility
+
     machine = find_machine()
     assert machine is not None
     with scheduled(machine, request) as assignment:
@@ -207,7 +208,6 @@ def _wait_for_lease(
     if selection.bound and leftovers is None:
         leftovers = PROCESS.new_lease(machine, request.label)
         leftovers.note_leftovers(dict.fromkeys(uuids, Part(0)), selection.parent)
-    places = (models.preference(card.name, request.models) or 0 for card in selection.cards)
     want = Want(
         size,
         claim.count,
@@ -218,7 +218,7 @@ def _wait_for_lease(
         owner=request.owner,
         mps=request.mps or driver.finds_mps(),
         low=request.low or bool(claim.inherited and claim.inherited.low),
-        preferences=tuple(places) if len(request.models) > 1 else (),
+        preferences=preferences(request, selection.cards),
         limits=claim.limits,
         server=mps_server(request, claim.count) if not machine.simulated else None,
         slack=claim.slack,
@@ -251,10 +251,12 @@ class Session:
         self._ordinal = grant.place if grant.runtime.on_gpu else None
 
     @property
-    def gpus(self) -> tuple[Gpu, ...]:
+    def gpus(self) -> tuple[gpusession.Gpu, ...]:
         """Each visible GPU, in CUDA's order. For a rank, the other ranks' too."""
         visible = budgets(self._grant.claim, self._lease) if self._lease else {}
-        return tuple(Gpu(c.index, c.uuid, c.name, budget) for c, budget in visible.items())
+        return tuple(
+            gpusession.Gpu(c.index, c.uuid, c.name, budget) for c, budget in visible.items()
+        )
 
     @property
     def index(self) -> int | None:
@@ -303,21 +305,23 @@ class Session:
         """A ``cupy.cuda.Device``."""
         return PROCESS.pin.caps.adapters["cupy"].device(self._ordinal)
 
-    def usage(self) -> Usage:
+    def usage(self) -> gpusession.Usage:
         """What this process and its descendants use, as NVML counts it."""
         lease = self._lease
         if lease is None or self._ordinal is None:
             note = "the GPU is simulated" if lease else "this is a CPU session"
-            return Usage(None, None, self.memory, note)
+            return gpusession.Usage(None, None, self.memory, note)
         if self is not current():
-            return Usage(None, lease.meter.peak, self.memory, "the session has ended")
+            return gpusession.Usage(None, lease.meter.peak, self.memory, "the session has ended")
         amounts = lease.meter.read(lease.record).values()
         if None in amounts:
             note = "NVML cannot attribute memory to processes here (a container, WSL or Windows)"
             if not all(map(lease.machine.gpus.read, lease.cards)):
                 note = "the GPU has stopped answering"
-            return Usage(None, lease.meter.peak, self.memory, note)
-        return Usage(max(filter(None, amounts), default=0), lease.meter.peak, self.memory)
+            return gpusession.Usage(None, lease.meter.peak, self.memory, note)
+        return gpusession.Usage(
+            max(filter(None, amounts), default=0), lease.meter.peak, self.memory
+        )
 
     def resize(self, mem: float | int | str | None, *, timeout: float | str | None = 0) -> None:
         """Change the budget on the same GPUs. Growth waits only if *timeout* says so."""
@@ -379,8 +383,12 @@ class Session:
         self._grant.error = error if nesting.is_over else None
 
         def settle(timeout: float) -> None:
-            if self is current():
-                PROCESS.release() if nesting.is_over else self._grant.give_back(ended)
+            if self is not current():
+                return
+            if nesting.is_over:
+                PROCESS.release()
+            else:
+                self._grant.give_back(ended)
 
         # Where another thread waits to grow, the upkeep gives back later what this block added.
         if not PROCESS.unless_resizing(settle) and nesting.is_over and not self._grant.has_caller:

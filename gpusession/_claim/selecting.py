@@ -90,6 +90,15 @@ def select(claim: Claim, machine: Machine, runtime: Runtime) -> Selection:
     return selection._replace(cards=inside, parent=parent.id) if parent and inside else selection
 
 
+def preferences(request: Request, cards: Sequence[Card]) -> tuple[int, ...]:
+    """Rank each card by its model, the best lowest, if the request names several models."""
+    if len(request.models) < 2:
+        return ()
+    from .._core import models
+
+    return tuple(models.preference(card.name, request.models) or 0 for card in cards)
+
+
 def check_builds(request: Request, lease: HeldLease, runtime: Runtime) -> None:
     """Raise if a framework that a later call names cannot run on the session's GPUs."""
     if not request.backends:

@@ -10,14 +10,14 @@ from testbed.timing import BASELINE
 NOT_BEFORE_THE_GRANT = [
     # Jobs, their store, parking and the command line.
     *("_cli", "_commands", "_executor", "_history", "_jobs", "_launch", "_parking", "_queue"),
-    *("_store", "_claim.session_log", "_claim.sizing", "_core.backlog", "_core.sizing"),
+    *("_store", "_claim.session_log", "_claim.auto_size", "_core.backlog", "_core.sizing"),
     # Reports and diagnosis.
-    *("_doctor", "_explain", "_status", "_claim.error_note", "integrations"),
+    *("_doctor", "_explain", "_figures", "_status", "_claim.error_note", "integrations"),
     # Waiting.
-    *("_claim.line", "_ledger.wakeup"),
+    *("_claim.feasibility", "_claim.line", "_core.reasons", "_ledger.wakeup"),
     # What this machine and this request do not have.
     *("_gpu.mps", "_gpu.relay", "_schedulers.containers", "_schedulers.mps_limit"),
-    *("_schedulers.slurm", "_schedulers.spark"),
+    *("_schedulers.slurm", "_schedulers.spark", "_core.models"),
 ]
 #: Slow parts of the standard library. Some versions of `filelock` load a few of them anyway.
 SLOW_TO_IMPORT = {
