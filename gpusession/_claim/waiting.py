@@ -9,7 +9,7 @@ from .._core.model import Snapshot, Waiter, Want
 from .._core.placement import Fit
 from .._core.queue import Verdict
 from .._ledger.ledger import LockLost
-from .._ledger.scan import Contents
+from .._ledger.scan import Contents, scan
 from .._os.files import fresh_id
 from .._os.native import Folder
 from ..errors import InvalidRequestError, Reason
@@ -126,15 +126,7 @@ class Wait:
 
     def _decide(self, folder: Folder) -> _View:
         """Take the grant, or else keep our place in line. It runs under the ledger's lock."""
-        machine, wanted = self._machine, self._me.want.gpus
-        snapshot, contents = machine.survey(folder, wanted, listed_only=True)
-        view = self._judge(snapshot, contents)
-        # The search for leases whose entries were deleted takes a system call for each lease. With
-        # nobody else in line, one on a GPU that we have not chosen could not change our grant.
-        is_alone = all(waiter.id == self._me.id for waiter in snapshot.waiters)
-        relevant = view.mine.grant if view.mine.grant and is_alone else machine.uuids
-        if machine.has_unregistered(contents, relevant):
-            view = self._judge(*machine.survey(folder, wanted))
+        view = self._survey(folder)
         if view.mine.grant:
             self._lease.accept(folder, view.snapshot, view.mine, self._me.want, self._held)
             self._leave_line(folder, view.snapshot)
@@ -142,6 +134,23 @@ class Wait:
             self._line.check(view.mine)
             self._line.join(folder, self._me, entries=len(view.files))
         return view
+
+    def _survey(self, folder: Folder) -> _View:
+        """Look at the machine under the lock, and at no more of it than a grant depends on.
+
+        With nobody else in line, a grant depends neither on GPUs that are claimed whole, nor on
+        deleted entries of GPUs that were not chosen. A refusal has to explain every GPU.
+        """
+        machine, want = self._machine, self._me.want
+        contents = scan(folder, machine.uuids)
+        is_alone = all(waiter.id == self._me.id for waiter in contents.waiters)
+        candidates = _not_claimed_whole(want, contents) if is_alone else set()
+        if len(candidates) < want.count:
+            return self._judge(*machine.survey(folder, want.gpus, contents))
+        view = self._judge(machine.survey_only(folder, candidates, contents), contents)
+        if view.mine.grant and not machine.has_unregistered(contents, view.mine.grant):
+            return view
+        return self._judge(*machine.survey(folder, want.gpus))
 
     def _peek(self) -> _View | None:
         """Look without the lock, which a waiter must not be holding when Ctrl-Z finds it.
@@ -222,6 +231,16 @@ class Wait:
         if stuck:
             headline = f"waiting for {stuck}, which keeps the lock of {self._ledger.location.path}"
             self._caller.notice.show(headline, [], "")
+
+
+def _not_claimed_whole(want: Want, contents: Contents) -> set[str]:
+    """Return the request's GPUs, without those that another lease certainly keeps it from."""
+    # The whole lease may be its parent or its own, and a low request yields to a grant on any GPU.
+    # After a death, the readings tell whether the dead holder's memory has to be allowed for.
+    if want.parent or want.replaces or want.low or contents.dead:
+        return set(want.gpus)
+    whole = (e for e in contents.leases if e.size.whole and not e.released and not e.parent)
+    return set(want.gpus).difference(*(lease.parts for lease in whole))
 
 
 def _latest(snapshot: Snapshot) -> int:

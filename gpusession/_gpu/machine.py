@@ -46,20 +46,26 @@ class Machine:
         A claim may happen while it reads, so nothing may be granted on it.
         """
         contents = self.ledger.read(self.uuids)
-        return _snapshot(self._read(uuids, contents), contents), contents
+        readings = self._read(_with_waiters_gpus(uuids, contents), contents)
+        return _snapshot(readings, contents), contents
 
     def survey(
-        self, folder: Folder, uuids: Collection[str], *, listed_only: bool = False
+        self, folder: Folder, uuids: Collection[str], contents: Contents | None = None
     ) -> tuple[Snapshot, Contents]:
         """Take a snapshot to decide from, under the ledger's lock, and clear away the dead.
 
-        With *listed_only* it leaves out leases whose entries were deleted, and the caller has to
-        ask `has_unregistered` before it acts.
+        *contents* is a scan that has just been made under the same lock.
         """
         # The ledger first: a lease that ends in between is then counted, rather than missed.
-        contents = scan(folder, self.uuids)
-        if not listed_only:
-            contents.leases += unregistered(self.ledger.location, contents, self.uuids)
+        contents = contents or scan(folder, self.uuids)
+        contents.leases += unregistered(self.ledger.location, contents, self.uuids)
+        return self.survey_only(folder, _with_waiters_gpus(uuids, contents), contents), contents
+
+    def survey_only(self, folder: Folder, uuids: Collection[str], contents: Contents) -> Snapshot:
+        """Like `survey`, but read no other GPU, and search for no lease whose entry was deleted.
+
+        The caller has to ask `has_unregistered` before it acts on the snapshot.
+        """
         readings = self._read(uuids, contents)
         unseen = {reading.card.uuid for reading in readings if not reading.itemised}
 
@@ -68,17 +74,19 @@ class Machine:
             return not self.simulated and (not seen or bool(contents.waiters))
 
         self.ledger.sweep(folder, contents, lingers)
-        return _snapshot(readings, contents), contents
+        return _snapshot(readings, contents)
 
     def has_unregistered(self, contents: Contents, uuids: Collection[str]) -> bool:
         """Whether any of these GPUs has a live lease that is missing from *contents*."""
         return bool(unregistered(self.ledger.location, contents, uuids))
 
     def _read(self, uuids: Collection[str], contents: Contents) -> tuple[Reading, ...]:
-        """Read these GPUs, and those that anyone is waiting for."""
-        wanted = set(uuids).union(*(waiter.want.gpus for waiter in contents.waiters))
-        readings = (self.gpus.read(card) for card in self.cards if card.uuid in wanted)
+        readings = (self.gpus.read(card) for card in self.cards if card.uuid in uuids)
         return tuple(attribution.attribute(r, contents.leases) for r in readings if r)
+
+
+def _with_waiters_gpus(uuids: Collection[str], contents: Contents) -> set[str]:
+    return set(uuids).union(*(waiter.want.gpus for waiter in contents.waiters))
 
 
 def _snapshot(readings: tuple[Reading, ...], contents: Contents) -> Snapshot:
