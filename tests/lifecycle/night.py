@@ -75,7 +75,8 @@ class Night:
         print("cancelled", ids)
 
     def follow_advice(self):
-        """Runs the commands that `status` names, and no others."""
+        """Runs the commands that `status` names, and no others that could move the queue on."""
+        self.lab.history()  # If the runner is dead too, only a reader notices that a job is lost.
         status = self.lab.command("status")
         assert status.returncode == 0, status.stderr
         for advice in re.findall(r"`gpusession (wait|resume \d+)`", status.stdout + status.stderr):

@@ -64,8 +64,9 @@ def rising_sizes(random, ids):
 
 def last_sweep(random, ids):
     """Its last job runs out of memory when nothing else is queued that could keep the runner."""
-    sweep = rising_sizes(random, ids)
-    return sweep._replace(options={**sweep.options, "--priority": "low", "--max-running": 1})
+    large = train(random.randint(5, 9))
+    works = [train(1), random.choice([large, behind_tee(large)])]
+    return Sweep(works, {"--mem": "auto", "--priority": "low", "--max-running": 1})
 
 
 def beyond_every_gpu(random, ids):
