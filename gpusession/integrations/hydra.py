@@ -23,7 +23,8 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from .._caps import console
-from .._claim.endings import exit_code_of
+from .._claim.endings import ending_of, exit_code_of
+from .._claim.process import PROCESS
 from .._executor.executor import Executor
 from .._executor.naming import Alias
 from . import _preferences as preferences
@@ -108,7 +109,10 @@ def _run(
     )
     if job.status is JobStatus.FAILED:  # The history and ``mem="auto"`` have to see the error.
         error = job._return_value
-        _log.error("The job has failed.", exc_info=error)
+        if _will_be_retried(error):
+            _log.warning("The job has run out of memory, and is retried with more.", exc_info=error)
+        else:
+            _log.error("The job has failed.", exc_info=error)
         with suppress(Exception):
             setattr(error, _JOB, dumps_for_launcher(job))
         raise error
@@ -118,6 +122,11 @@ def _run(
         console.warn(f"The job's result is replaced by None, since it cannot be pickled: {error}")
         job.return_value = None
         return dumps_for_launcher(job)
+
+
+def _will_be_retried(error: BaseException) -> bool:
+    grant = PROCESS.state.grant
+    return grant is not None and grant.could_have_more and ending_of(error, grant).out_of_memory
 
 
 def _with_clean_exit_as_success(function: TaskFunction) -> TaskFunction:

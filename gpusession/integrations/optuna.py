@@ -32,6 +32,7 @@ from .._os.channel import Channel
 from ..errors import GpuSessionError, InvalidRequestError
 from . import _preferences as preferences, _remote as remote
 from ._remote import Pickled, Remote
+from ._termination import DeferredTermination
 
 __all__ = ["optimize"]
 
@@ -116,6 +117,8 @@ class _Search:
         #: Held for all work on the study, so that samplers and callbacks never run side by side.
         self._lock = threading.Lock()
         self._is_stopped = False
+        #: Whether the running trials are being ended, because this process is on its way out.
+        self._is_aborted = False
         self._crashes_in_a_row = 0
         self._errors: list[BaseException] = []
 
@@ -124,6 +127,7 @@ class _Search:
         settings = preferences.of_caller()
         numbers = itertools.takewhile(lambda n: n < count, itertools.count())
         with ExitStack() as stack:
+            termination = stack.enter_context(DeferredTermination())
             stack.callback(self._join)
             # Not under TMPDIR, which may be too long for the address of a socket.
             address = f"{stack.enter_context(tempfile.TemporaryDirectory(dir='/tmp'))}/study"
@@ -131,8 +135,8 @@ class _Search:
             listener = stack.enter_context(socket.socket(getattr(socket, "AF_UNIX")))  # noqa: B009
             listener.bind(address)
             listener.listen()
-            stack.callback(self._stop)
-            while True:
+            stack.callback(self._abort, pool)
+            while not termination.received:
                 self._forget_finished()
                 waiting = sum(slot.thread is None for slot in self._slots.values())
                 wanted = 0 if self._is_over else _AHEAD - waiting
@@ -156,6 +160,13 @@ class _Search:
         self._is_stopped = True
         for slot in self._slots.values():
             slot.future.cancel()
+
+    def _abort(self, pool: Executor) -> None:
+        """Ends the trials that are left, so that Optuna marks them as failed while it still can."""
+        self._stop()
+        if self._slots:
+            self._is_aborted = True
+            pool._dispatcher.abort()
 
     def _join(self) -> None:
         for slot in self._slots.values():
@@ -208,6 +219,8 @@ class _Search:
                 return outcome
         slot.channels.put(None)
         error = slot.future.exception() or GpuSessionError("The trial gave no result.")
+        if self._is_aborted:
+            raise _Crash("The study was interrupted.")
         if isinstance(error, GpuSessionError) and not isinstance(error.__cause__, RemoteTraceback):
             self._crashes_in_a_row += 1
             if self._crashes_in_a_row < _MOST_CRASHES:

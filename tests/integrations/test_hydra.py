@@ -94,6 +94,13 @@ def test_auto_retries_and_remembers_each_set_of_overrides(lab):
     assert jobs[2]["memory"] < 2 * GiB + 500 * MiB < jobs[3]["memory"] < 6 * GiB
 
 
+def test_a_jobs_log_says_that_it_has_failed_only_when_no_retry_follows(lab):
+    sweep(lab, "hydra.launcher.mem=auto", "hydra.launcher.max_workers=1", "+size=1,4,99")
+    logs = [path.read_text() for path in sorted(lab.folder.glob("multirun/*/*/*/train.log"))]
+    assert ["is retried with more" in log for log in logs] == [False, True, True]
+    assert [log.count("The job has failed") for log in logs] == [0, 0, 1]
+
+
 def test_options_can_differ_by_job_and_the_config_cannot_move_the_pin(lab):
     pin = "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=7"
     done = sweep(lab, "hydra.launcher.mem='${oc.select:room,1G}'", "+room=3G,5G", "+size=1", pin)

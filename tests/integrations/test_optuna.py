@@ -2,7 +2,10 @@
 
 import re
 import signal
+import subprocess
+import sys
 
+import optuna
 import pytest
 
 from gpusession import GpuSessionError, NoGpuError
@@ -130,6 +133,64 @@ def test_ctrl_c_leaves_no_trial_running_and_no_lease(lab, job):
     job.signal(signal.SIGINT)
     assert job.result() == (["FAIL"] * 2, 1)
     assert lab.leases() == lab.status()["queue"] == []
+
+
+ENDLESS_STUDY = """
+import pathlib, sys, time, optuna
+from gpusession.integrations.optuna import optimize
+
+def objective(trial):
+    pathlib.Path(sys.argv[1], f"begun-{trial.number}").touch()
+    time.sleep(600)
+
+study = optuna.create_study(study_name="endless", storage=f"sqlite:///{sys.argv[1]}/study.db")
+optimize(study, objective, mem="2G", max_workers=2)
+"""
+
+
+def wait_for_two_trials(lab):
+    eventually(lambda: len(list(lab.folder.glob("begun-*"))) == 2, within=90)
+
+
+def stored_states(lab):
+    storage = optuna.storages.RDBStorage(f"sqlite:///{lab.folder}/study.db")
+    trials = optuna.load_study(study_name="endless", storage=storage).trials
+    storage.engine.dispose()
+    return [trial.state.name for trial in trials]
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "code"),
+    [
+        (signal.SIGTERM, "signal.SIG_DFL", -signal.SIGTERM),
+        (signal.SIGHUP, "signal.SIG_DFL", -signal.SIGHUP),
+        (signal.SIGTERM, "lambda *_: sys.exit(7)", 7),
+    ],
+)
+def test_a_signal_fails_the_running_trials_and_still_ends_the_script(lab, number, handler, code):
+    program = f"import signal, sys; signal.signal({int(number)}, {handler})" + ENDLESS_STUDY
+    with subprocess.Popen([sys.executable, "-c", program, lab.folder], env=lab.env) as script:
+        try:
+            wait_for_two_trials(lab)
+            script.send_signal(number)
+            assert script.wait(60) == code
+        finally:
+            script.kill()
+    assert stored_states(lab) == ["FAIL", "FAIL"]
+    assert lab.leases() == []
+
+
+def test_cancel_fails_the_running_trials(lab):
+    [id] = lab.submit("--mem", "8G", "--", sys.executable, "-c", ENDLESS_STUDY, lab.folder)
+    wait_for_two_trials(lab)
+    lab.command("cancel", id)
+    assert set(stored_states(lab)) == {"FAIL"}
+    assert lab.states()[id] == "cancelled"
+
+
+def test_the_handlers_of_signals_are_put_back(job):
+    job("import signal; optimize(study, lambda trial: 0, 1)")
+    assert job("signal.getsignal(signal.SIGTERM)") is signal.SIG_DFL
 
 
 def test_auto_repeats_a_trial_with_its_own_parameters(lab, job):
