@@ -29,7 +29,8 @@ from .dispatcher import Dispatcher
 from .futures import TaskFuture
 from .messages import ProcessSettings
 from .naming import Alias, identity_of_call, name_of
-from .pickling import Packer, TaskPickler
+from .pickling import Packer
+from .sending.picklers import TaskPickler
 from .task import Task
 
 P = ParamSpec("P")

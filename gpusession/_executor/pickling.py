@@ -1,16 +1,14 @@
 """A call, pickled as it is when it is submitted. Calls that have large data in common share it."""
 
 import io
-import marshal
 import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 import cloudpickle
 
-from .._caps import console
+from .sending.picklers import TaskPickler
 
 _LARGEST_CHUNK = 2**20
 
@@ -18,20 +16,6 @@ _LARGEST_CHUNK = 2**20
 class Chunk:
     def __init__(self, data: bytes) -> None:
         self.data = data
-
-
-class TaskPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    def reducer_override(self, thing: Any) -> Any:
-        kind = type(thing)
-        if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks and JITs need.
-            return marshal.loads, (marshal.dumps(thing),)
-        if kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
-            console.warn(
-                "This task gets a copy of an Optuna Trial. Unless the study is in a database, "
-                "the parameters that it chooses are never recorded. Use "
-                "gpusession.integrations.optuna.optimize() instead."
-            )
-        return super().reducer_override(thing)
 
 
 class Packer:
@@ -57,7 +41,10 @@ class Packer:
         pickler = self._pickler(chunks, pickle.HIGHEST_PROTOCOL)
         for place in order:
             before = len(chunks)
-            pickler.dump(things[place])
+            if isinstance(pickler, TaskPickler):
+                pickler.dump_named(things[place], _describe(place))
+            else:
+                pickler.dump(things[place])
             if sum(len(chunk.data) for chunk in chunks[before:]) > _LARGEST_CHUNK // 16:
                 self._large.add(place)
         return chunks
@@ -69,6 +56,12 @@ class Packer:
             content = data.tobytes()
             chunk = self._by_sample[sample] = self._by_content.setdefault(content, Chunk(content))
         return chunk
+
+
+def _describe(place: object) -> str:
+    if place is None:
+        return "the task's function"
+    return f"args[{place}]" if isinstance(place, int) else f"the argument {place}"
 
 
 class _Sink(list[Chunk]):

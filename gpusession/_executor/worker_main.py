@@ -120,10 +120,11 @@ def _ask_for_fewer_queues(lease: Lease) -> None:
 
 
 def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None) -> None:
-    import cloudpickle
-
     from . import pickling
+    from .sending.children import send_definitions_to_children
+    from .sending.picklers import ResultPickler
 
+    send_definitions_to_children()
     if call.token:
         os.environ[JOB_VARIABLE] = call.token
     pid, began, timer = os.getpid(), time.monotonic(), ImportTimer()
@@ -132,7 +133,7 @@ def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None)
         function, args, kwargs = pickling.unpack(file.take())
         if call.with_channel:
             args.insert(0, channel)
-        content = cloudpickle.dumps(function(*args, **kwargs))
+        content = ResultPickler.dumps(function(*args, **kwargs), "the task's result")
     except BaseException as error:
         if os.getpid() != pid:  # A child that the task forked, on its way out.
             raise
@@ -173,12 +174,12 @@ def _add_what_the_lease_shows(
 
 def _pickle_error(error: BaseException) -> bytes:
     """Returns a pickled pair: the pickled exception, and its traceback as text."""
-    import cloudpickle
+    from .sending.picklers import dumps_exception
 
     text = "".join(traceback.format_exception(error))
     if not isinstance(error, Exception):  # SystemExit must not end the caller.
         error = GpuSessionError(f"The task raised {error!r}.")
     try:
-        return pickle.dumps((cloudpickle.dumps(error), text))
+        return pickle.dumps((dumps_exception(error), text))
     except BaseException:
         return pickle.dumps((b"", text))

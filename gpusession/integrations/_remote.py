@@ -1,20 +1,15 @@
 """Objects that stay in the launcher, and that a task uses as if they were its own."""
 
-import io
 import os
 import pickle
-import pkgutil
 import socket
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any, ClassVar
 
-import cloudpickle
-
 from .._claim.process import PROCESS
-from .._executor.pickling import TaskPickler
+from .._executor.sending.picklers import ResultPickler, TaskPickler
 from .._os.channel import Channel
 from ..errors import GpuSessionError
 
@@ -81,27 +76,21 @@ def dumps(thing: Any, staying: Mapping[str, Any]) -> bytes:
                 return Remote, (names[id(part)],)
             return super().reducer_override(part)
 
-    Pickler(data := io.BytesIO()).dump(thing)
-    return data.getvalue()
+    return Pickler.dumps(thing, "the value")
 
 
 def dumps_for_launcher(thing: Any) -> bytes:
     """An array would start CUDA in the launcher, which would then stand in its own tasks' way."""
     adapters = PROCESS.pin.caps.imported()
 
-    class Pickler(TaskPickler):
+    class Pickler(ResultPickler):
         def reducer_override(self, part: Any) -> Any:
             for adapter in adapters:
                 if (copy := adapter.on_host(part)) is not None:
                     return _itself, (copy,)
-            # A copy would be unequal to the last task's, as among a parameter's choices.
-            is_of_script = type(part) is FunctionType and part.__module__ == "__main__"
-            if is_of_script and part.__qualname__.isidentifier():
-                return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
             return super().reducer_override(part)
 
-    Pickler(data := io.BytesIO()).dump(thing)
-    return data.getvalue()
+    return Pickler.dumps(thing, "the value")
 
 
 def _itself(thing: Any) -> Any:
@@ -121,4 +110,4 @@ def answer(question: Pickled, staying: Mapping[str, Any]) -> Pickled:
             value = Remote(*path)
         return Pickled(dumps((True, value), staying))
     except Exception as error:
-        return Pickled(cloudpickle.dumps((False, error)))
+        return Pickled(dumps((False, error), staying))

@@ -84,8 +84,8 @@ with Executor(mem=0.25) as pool:
         pool.submit(os._exit, 3),
         pool.submit(sys.exit, 4),
         pool.submit(lambda: throw(Odd("odd", 2))),
-        pool.submit(id, threading.Lock()),
-        pool.submit(lambda: threading.Lock()),
+        pool.submit(id, (n for n in "ab")),
+        pool.submit(lambda: (n for n in "ab")),
         pool.submit(lambda size: len(size) * bytes(1), bytes(10**7)),
     ]
 errors = [future.exception() for future in futures[:-1]]
@@ -98,7 +98,7 @@ errors = [future.exception() for future in futures[:-1]]
         "SIGSEGV",
         "code 3",
         "SystemExit(4)",
-        "Odd: odd",
+        "Odd('odd')",
         "pickle",
         "pickle",
     ]

@@ -25,7 +25,12 @@ from .seeds import Seeds
 assert sys.platform == "linux"
 
 #: What every worker imports on its way to a task, and after it.
-_OURS = ("filelock", "platformdirs", "gpusession._executor.pickling")
+_OURS = (
+    "filelock",
+    "platformdirs",
+    "gpusession._executor.pickling",
+    "gpusession._executor.sending.children",
+)
 _CUDNN_PARTS = "graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"
 #: New objects between two garbage collections, during the imports.
 _RARELY = 2_000_003
