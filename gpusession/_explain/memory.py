@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .causes import CONTENTION, DUPLICATE, OWN_MEMORY, Clue
+from .causes import ARCH, CONTENTION, DUPLICATE, OWN_CODE, OWN_MEMORY, Clue
 from .phrases import SIZE, Seen
 
 _GIB = 2**30
@@ -12,8 +12,18 @@ _LARGE_SHARE = 0.25  # Of a card. A desktop and the driver's reserve stay below 
 _LARGER_CAP_FIX = (
     "The job reached its cap, which gpusession sets from `mem`: ask for a larger `mem`."
 )
+_BEYOND_ANY_CARD = 1024 * _GIB
+_WRONG_BUILD_FIX = (
+    "An extension whose kernels do not run on this card can ask for a nonsense size. Build it "
+    "again, with this card's compute capability in TORCH_CUDA_ARCH_LIST."
+)
+_WRONG_SHAPE_FIX = (
+    "Print the shapes at the failing line. Look for unintended broadcasting, a size that has "
+    "overflowed, or an input that is far larger than the others."
+)
 
 _TORCH = "Tried to allocate {size}{rest}"
+_TORCH_BEYOND_COUNTING = "Tried to allocate more than {size}"
 # Each gives a card's total, then what was free.
 _AT_START = (
     "totalMemory: {size} freeMemory: {size}",
@@ -40,6 +50,7 @@ PHRASES = (
     _OLLAMA,
     _NVIDIA_SMI,
     _TORCH,
+    _TORCH_BEYOND_COUNTING,
     *_AT_START,
     _FREE_OF_TOTAL,
     *_POOLS,
@@ -62,6 +73,22 @@ def clues(seen: Seen) -> Iterator[Clue]:
         # Weak, since the table may have been taken while the job itself held the memory.
         if int(used) > 0.85 * int(total):
             yield Clue(CONTENTION, 66, f"nvidia-smi shows {used} of {total} MiB in use")
+
+
+def impossible_size_clues(seen: Seen) -> Iterator[Clue]:
+    """Yield clues if every allocation that failed was of a size that no card has."""
+    by_torch = _sizes(seen, _TORCH, _TORCH_BEYOND_COUNTING)
+    by_others = _sizes(seen, *_REQUESTS)
+    for (rest,) in seen.get(_CUPY, ()):
+        if match := re.match(SIZE, rest.replace(",", "")):
+            by_others.append(_parse_size(match[0]))
+    asked = min(by_torch + by_others, default=0)
+    if asked < _BEYOND_ANY_CARD:
+        return
+    figures = f"one allocation asked for {_format_size(asked)}, which no card has"
+    if by_torch:
+        yield Clue(ARCH, 92, figures, _WRONG_BUILD_FIX)
+    yield Clue(OWN_CODE, 91, figures, _WRONG_SHAPE_FIX)
 
 
 def _torch_clues(asked: float, text: str) -> Iterator[Clue]:
@@ -126,9 +153,6 @@ def _cupy_clues(text: str) -> Iterator[Clue]:
 
 
 def _tensorflow_clues(seen: Seen) -> Iterator[Clue]:
-    def sizes(*phrases: str) -> list[float]:
-        return [_parse_size(values[0]) for phrase in phrases for values in seen.get(phrase, ())]
-
     cards = [
         (_parse_size(t), _parse_size(f)) for phrase in _AT_START for t, f in seen.get(phrase, ())
     ]
@@ -145,8 +169,8 @@ def _tensorflow_clues(seen: Seen) -> Iterator[Clue]:
             )
 
     # The pool is sized from what is free, unless the user set a limit.
-    pools = sizes(*_POOLS)
-    card = min(sizes(_CARD_SIZE), default=0)
+    pools = _sizes(seen, *_POOLS)
+    card = min(_sizes(seen, _CARD_SIZE), default=0)
     if pools and not cards:
         figures = f"TensorFlow got a pool of {_format_size(min(pools))}"
         if min(pools) < max(_GIB, 0.4 * card):
@@ -155,15 +179,15 @@ def _tensorflow_clues(seen: Seen) -> Iterator[Clue]:
             yield Clue(OWN_MEMORY, 76, f"{figures}, and ran out of it")
 
     # The pool's size was free a moment before, so someone else took it meanwhile.
-    refused = sizes(_REFUSED)
-    if len(refused) >= 3 and min(refused) < 0.6 * max(refused) and not sizes(*_REQUESTS):
+    refused = _sizes(seen, _REFUSED)
+    if len(refused) >= 3 and min(refused) < 0.6 * max(refused) and not _sizes(seen, *_REQUESTS):
         most, least = _format_size(max(refused)), _format_size(min(refused))
         figures = f"the driver refused {most}, and then even {least}"
         yield Clue(CONTENTION, 74, figures)
 
     largest = max([*pools, card, *(total for total, _ in cards)])
-    asked = max(sizes(*_REQUESTS), default=0)
-    held = max(sizes(_IN_USE), default=0)
+    asked = max(_sizes(seen, *_REQUESTS), default=0)
+    held = max(_sizes(seen, _IN_USE), default=0)
     if asked > max(largest, 8 * _GIB):
         yield Clue(OWN_MEMORY, 89, f"one allocation asked for {_format_size(asked)}")
     elif held and asked + held < _GIB / 2:
@@ -182,6 +206,11 @@ def _llama_clues(seen: Seen) -> Iterator[Clue]:
         if _parse_size(free) < _parse_size(total) / 2 - _CONTEXT_SIZE:
             figures = f"{_format_size(_parse_size(free))} of {_format_size(_parse_size(total))}"
             yield Clue(CONTENTION, 80, f"{figures} was free when Ollama started")
+
+
+def _sizes(seen: Seen, *phrases: str) -> list[float]:
+    """Return the first size of each time that one of the phrases was found."""
+    return [_parse_size(values[0]) for phrase in phrases for values in seen.get(phrase, ())]
 
 
 def _parse_size(size: str) -> float:

@@ -12,6 +12,7 @@ from .causes import (
     EXCLUSIVE,
     FIXES,
     LIBRARY,
+    OWN_MEMORY,
     Cause,
     Clue,
 )
@@ -35,6 +36,9 @@ _MAX_CAUSES = 4
 def rank(seen: Seen, reported: tables.Reported) -> list[Cause]:
     """Return the causes that the phrases and errors found in a log point to, likeliest first."""
     clues = [*_clues_from_rules(FAILURES, seen), *tables.clues(seen, reported)]
+    if impossible := list(memory.impossible_size_clues(seen)):
+        # Neither a smaller batch nor an empty card would help.
+        clues = impossible + [c for c in clues if c.cause not in (OWN_MEMORY, CONTENTION)]
     if not clues:
         return []
     if any(clue.weight > _LAST_RESORT for clue in clues):

@@ -279,6 +279,41 @@ def test_the_same_words_are_quoted_once():
     assert explain("CUDA error: out of memory")[0].evidence == '"CUDA error: out of memory"'
 
 
+@pytest.mark.parametrize(
+    ("log", "causes"),
+    [
+        (CROWDED.replace("2.00 GiB", "131062.02 GiB"), ["arch_mismatch", "not_gpu_setup"]),
+        (CAPPED.replace("2.00 GiB", "more than 1EB memory"), ["arch_mismatch", "not_gpu_setup"]),
+        (TF_OOM.replace("1.20GiB", "3.64TiB"), ["not_gpu_setup"]),
+        ("Out of memory while trying to allocate 4000000000000 bytes.", ["not_gpu_setup"]),
+        ("Out of memory allocating 8,000,000,000,000 bytes (allocated so far:", ["not_gpu_setup"]),
+        (CAPPED.replace("2.00 GiB", "200.00 GiB"), ["own_out_of_memory", "gpu_contention"]),
+    ],
+    ids=range(6),
+)
+def test_only_a_size_that_no_card_has_points_to_a_wrong_build_or_a_bug(log, causes):
+    assert names(log) == causes
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "assert torch.cuda.is_available()\n       ^^^^^^^^^^^^^^^^^^^^^^^^^\nAssertionError",
+        '    assert torch.cuda.is_available(), "no luck"\nAssertionError: no luck',
+        "    assert torch.cuda.device_count() > 0\nAssertionError",
+        "    assert len(tf.config.list_physical_devices('GPU')) > 0\nAssertionError",
+        "ValueError: torch.cuda.is_available() should be True but is False.",
+    ],
+    ids=range(5),
+)
+def test_a_programs_own_check_for_a_gpu_points_to_visibility(log):
+    assert names(log)[0] == "visibility"
+
+
+def test_a_check_that_a_traceback_only_shows_beside_another_error_does_not_count():
+    assert names("      3 assert torch.cuda.is_available()\n----> 4 log[0]\nKeyError: 0") == []
+
+
 def test_a_cap_is_fixed_by_a_larger_one():
     first = explain(CAPPED)[0]
     assert "9.00 GiB allowed" in first.evidence

@@ -129,7 +129,6 @@ RULES = (
     Rule(
         {OWN_MEMORY: 90},
         (
-            "Tried to allocate more than 1EB",
             "would exceed per_process_memory_fraction limit",
             "weights on device .. exceed the desired GPU memory utilization",
         ),

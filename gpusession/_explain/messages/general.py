@@ -42,6 +42,14 @@ RULES = (
             f"{_ERROR} ~ <CUDA|GPU> is not <available|detected>",
             f"{_ERROR} ~ <find|detect> <a|any|any available> <GPU|CUDA device|NVIDIA GPU>",
             f"{_ERROR} ~ <requires|needs> <a|a CUDA|an NVIDIA|at least one> GPU",
+            # A program's own check. A traceback shows the line, whatever its message says.
+            "assert <torch.cuda.is_available|tf.test.is_gpu_available>() .. AssertionError",
+            "assert <torch.cuda.is_available|tf.test.is_gpu_available>(), ... AssertionError",
+            "assert torch.cuda.device_count() .. AssertionError",
+            "assert <|len(>tf.config.<|experimental.>list_physical_devices('GPU') .. "
+            "AssertionError",
+            f"{_ERROR} torch.cuda.is_available() ~ False",
+            f"{_ERROR} Not enough GPU hardware devices",
             "Cannot use GPU because there is no GPU",
             "there must be at least one GPU available",
             "found no CUDA devices",
