@@ -1,14 +1,11 @@
 """``gpusession submit``: checking a batch of jobs, and putting it into the store."""
 
-import configparser
-import glob
 import json
 import os
 import shlex
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._caps import console
@@ -18,6 +15,7 @@ from .._core.text import LONGEST_LABEL
 from .._gpu.simulation import SIMULATE_VARIABLE
 from .._launch import naming
 from .._launch.spec import check_program, parse_spec
+from .._os import logind
 from .._os.files import current_folder
 from .._session import check_possible
 from .._store import jobs, queues, transitions
@@ -104,7 +102,7 @@ def submit(
         console.say(
             f"these jobs end with {queue.allocation}, so keep it alive with `gpusession wait`."
         )
-    elif _ends_at_logout():
+    elif logind.ends_us_at_logout():
         console.say(
             "systemd is set to end your processes when you log out, and these jobs with them. See "
             '"Logging out" in docs/queue.md.'
@@ -144,17 +142,3 @@ def _still_to_follow(store: Store, ids: Sequence[int]) -> list[int]:
         if state in ENDED and state is not State.DONE:
             console.say(f"it was to follow job {id}, which did not succeed. It starts anyway.")
     return [id for id, state in states.items() if state not in ENDED]
-
-
-def _ends_at_logout() -> bool:
-    if not os.environ.get("XDG_SESSION_ID"):
-        return False
-    settings = configparser.ConfigParser(strict=False, interpolation=None)
-    with suppress(configparser.Error, OSError, ValueError), open("/proc/self/cgroup") as cgroup:
-        settings.read(
-            ["/etc/systemd/logind.conf", *sorted(glob.glob("/etc/systemd/logind.conf.d/*.conf"))]
-        )
-        return "/session-" in cgroup.read() and settings.getboolean(
-            "Login", "KillUserProcesses", fallback=False
-        )
-    return False
