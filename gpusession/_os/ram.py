@@ -6,9 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-#: For each version of cgroups: the files with limits, the file with the use, and its free cache.
-_VERSION_2 = ("memory.max", "memory.high"), "memory.current", "inactive_file"
-_VERSION_1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"
+#: For each version of cgroups: the files with limits, the file with the use, and the prefix of the
+#: figures in ``memory.stat`` that include the groups beneath.
+_VERSION_2 = ("memory.max", "memory.high"), "memory.current", ""
+_VERSION_1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"
+#: Copies of files, which Linux drops before it kills for want of memory. Shared memory is not here.
+_PAGE_CACHE = ("inactive_file", "active_file")
 
 
 class Ram(NamedTuple):
@@ -25,7 +28,7 @@ def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        names, use, cache = _VERSION_1 if controllers else _VERSION_2
+        names, use, prefix = _VERSION_1 if controllers else _VERSION_2
         # In a container the process's own cgroup is mounted at the top.
         for group in (Path(path), *Path(path).parents):
             folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
@@ -33,7 +36,8 @@ def limits(pid: int, root: Path = Path("/")) -> Iterator[Ram]:
                 with suppress(OSError, ValueError):  # There is no such file, or it says "max".
                     limit = int((folder / name).read_text())
                     used = int((folder / use).read_text())
-                    used -= _figures(folder / "memory.stat").get(cache, 0)
+                    stat = _figures(folder / "memory.stat")
+                    used -= sum(stat.get(prefix + kind, 0) for kind in _PAGE_CACHE)
                     if limit < figures["MemTotal:"] * 1024:
                         yield Ram("its cgroup", limit, max(0, limit - used))
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from .._caps.adapter import SHARING_MARK
 from .._core.model import Card, Lease
@@ -16,7 +17,10 @@ from .._os.native import system
 from .tracer import CannotPark
 
 #: The first driver that has the calls, by processor.
-_LEAST_DRIVER = {"x86_64": 570}
+_LEAST_DRIVER = {"x86_64": 570, "aarch64": 595}
+#: Before this driver a restore can fail in a process that may open only some of the host's GPUs
+#: (NVIDIA/cuda-checkpoint, issues 12, 18 and 24).
+_LEAST_DRIVER_FOR_SOME_GPUS = 580
 #: In a process's memory map: CUDA's shared events, NCCL and MPI; and the interpreter.
 _SHARING_LIBRARIES = re.compile(rb"/cuda\.shm\.|/dev/shm/nccl|/libmpi|/libuct_cuda")
 _PYTHON = re.compile(rb"/(lib)?python[^/\n]*$", re.MULTILINE)
@@ -32,17 +36,34 @@ def of_machine(machine: Machine, card: Card, *, traced: bool = True) -> str | No
     if machine.simulated:
         return None
     version, reading = machine.gpus.driver_version() or "unknown", machine.gpus.read(card)
-    major, least = version.partition(".")[0], _LEAST_DRIVER.get(platform.machine())
-    if least is None:
-        return "the driver can park only on x86-64"
-    if not major.isdigit() or int(major) < least:
-        return f"parking needs driver {least} or later, and this is {version}"
+    accessible = {gpu.index for gpu in machine.cards if not gpu.fault}
+    if why := of_driver(version, platform.machine(), len(accessible)):
+        return why
     if card.parent:
         return "the driver cannot park on a MIG slice"
     if reading and reading.unified:
         return "the GPU's memory is the host's own"
     if not system.on_host() or (reading and not reading.itemised):
         return UNATTRIBUTED
+    return None
+
+
+def of_driver(version: str, processor: str, accessible: int, root: Path = Path("/")) -> str | None:
+    """Returns why this driver cannot park a process that may open so many of the host's GPUs."""
+    major, least = version.partition(".")[0], _LEAST_DRIVER.get(processor)
+    if least is None:
+        return "the driver can park only on x86-64 and 64-bit ARM"
+    if not major.isdigit() or int(major) < least:
+        return f"parking needs driver {least} or later, and this is {version}"
+    if int(major) >= _LEAST_DRIVER_FOR_SOME_GPUS:
+        return None
+    # A container or a cgroup hides GPUs from NVML, but not from the kernel's list of PCI devices.
+    installed = len(list(root.glob("sys/bus/pci/drivers/nvidia/*:*:*.*")))
+    if accessible < installed:
+        return (
+            f"only {accessible} of the host's {installed} GPUs can be opened here, for which "
+            f"parking needs driver {_LEAST_DRIVER_FOR_SOME_GPUS} or later, and this is {version}"
+        )
     return None
 
 

@@ -81,6 +81,9 @@ class Parker:
         """Returns the processes to hold still, the oldest first."""
         return []
 
+    def free_caches(self) -> None:
+        """Called first, so that unused memory is neither moved nor counted against the RAM."""
+
     def begin(self, users: list[int]) -> None:
         """Called before anything is touched, with its processes on the GPU. It may refuse."""
 
@@ -176,6 +179,7 @@ class Parker:
         self.checkpoint = None
 
     def _leave(self) -> None:
+        self.free_caches()
         with self._offering:
             decided = self.lease.machine.ledger.locked(self._decide, time.monotonic())
         if decided is None:

@@ -12,7 +12,7 @@ from testbed.standin import GiB, MiB
 
 START = (
     """
-import asyncio, comm, gpusession, subprocess, sys, threading, time
+import asyncio, gpusession, ipykernel.comm, subprocess, sys, threading, time
 from testbed.standin import MiB, cuda
 
 class Tensor:
@@ -27,7 +27,7 @@ class Tensor:
 dev = gpusession.acquire("20GiB", park_after="0.2s")
 cuda.context()
 pointer, tensor, clicks = cuda.alloc(500 * MiB), Tensor(), []
-widget = comm.create_comm(target_name="widget", comm_id="button")
+widget = ipykernel.comm.Comm(target_name="widget", comm_id="button")
 widget.on_msg(lambda message: clicks.append(repr(tensor)))
 """
 )
@@ -110,6 +110,12 @@ def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
         ("get_ipython().kernel.control_handlers['comm_msg'] = print", "its editor"),
         ("child = subprocess.Popen(['cat'], stdin=-1)", "its child process"),
         (
+            "import multiprocessing\n"
+            "context = multiprocessing.get_context('forkserver')\n"
+            "context.Process(target=time.sleep, args=[99], daemon=True).start()",
+            "its child process",
+        ),
+        (
             "code = 'from testbed.standin import cuda; cuda.context(); print(1); input()'\n"
             "child = subprocess.Popen([sys.executable, '-uc', code], stdin=-1, stdout=-1)\n"
             "child.stdout.readline()",
@@ -147,6 +153,25 @@ def test_a_cell_inside_the_first_one_does_not_end_that(lab):
         waiter = lab.waiter()
         assert not waiter.done(2)
         assert waiter.result() == 0
+
+
+FORK_SERVER = "import multiprocessing; pool = multiprocessing.get_context('forkserver').Pool(1)\n"
+
+
+@pytest.mark.slow
+def test_the_fork_server_of_a_closed_pool_does_not_keep_it_from_parking(lab, kernel):
+    assert "error" not in kernel.run(FORK_SERVER + "pool.close(); pool.join()")
+    lab.colleague("timeout=20")
+    assert lab.machine.parks == 1
+
+
+def test_a_kernel_without_the_requests_that_it_guards_is_refused(lab):
+    with pytest.raises(InvalidRequestError, match="ipykernel 6 or later"):
+        lab.process()("""
+            from IPython import InteractiveShell
+            InteractiveShell.instance().kernel = object()
+            acquire(park_after="15m")
+        """)
 
 
 def test_an_empty_request_runs_none_of_the_users_hooks(lab, kernel):

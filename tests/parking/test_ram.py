@@ -15,18 +15,18 @@ VERSION_2 = {
     "sys/fs/cgroup/lab/job/memory.max": "max\n",
     "sys/fs/cgroup/lab/memory.max": f"{16 * GiB}\n",
     "sys/fs/cgroup/lab/memory.current": f"{10 * GiB}\n",
-    "sys/fs/cgroup/lab/memory.stat": f"anon 1\ninactive_file {2 * GiB}\n",
+    "sys/fs/cgroup/lab/memory.stat": f"anon 1\ninactive_file {GiB}\nactive_file {GiB}\nshmem 9\n",
 }
 VERSION_1 = {
     "proc/7/cgroup": "5:cpu:/other\n4:memory:/job\n0::/\n",
     "sys/fs/cgroup/memory/job/memory.limit_in_bytes": f"{16 * GiB}\n",
     "sys/fs/cgroup/memory/job/memory.usage_in_bytes": f"{10 * GiB}\n",
-    "sys/fs/cgroup/memory/job/memory.stat": f"total_inactive_file {2 * GiB}\n",
+    "sys/fs/cgroup/memory/job/memory.stat": f"total_inactive_file {GiB}\ntotal_active_file {GiB}\n",
 }
 
 
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
-def test_every_cgroup_above_the_process_counts(tmp_path, files):
+def test_every_cgroup_above_the_process_counts_but_not_its_page_cache(tmp_path, files):
     files = {
         "proc/meminfo": f"MemTotal: {100 * 2**20} kB\nMemAvailable: {50 * 2**20} kB\n",
         **files,

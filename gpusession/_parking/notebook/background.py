@@ -23,6 +23,7 @@ _OURS = ("gpusession", "gpusession-peak", "gpusession-parking")
 _HELPERS = re.compile(
     r"resource_tracker|torch_shm_manager|compile_worker|debugpy|from gpusession\._"
 )
+_FORK_SERVER = "from multiprocessing.forkserver import main"
 
 
 def find(shell: Any, *, has_context: bool) -> str | None:
@@ -90,7 +91,10 @@ def _children(has_context: bool) -> Iterator[str]:
         with suppress(psutil.Error):
             argv = child.cmdline()
             is_fork = has_context and argv == me.cmdline()  # CUDA cannot work in such a one.
-            if argv and not is_fork and not _HELPERS.search(" ".join(argv)):
+            command = " ".join(argv)
+            # It outlives its pools and only forks when asked. Its workers have its command line.
+            is_fork_server = _FORK_SERVER in command and child.ppid() == me.pid
+            if argv and not is_fork and not is_fork_server and not _HELPERS.search(command):
                 yield f"its child process {child.pid}"
 
 

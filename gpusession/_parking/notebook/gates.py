@@ -71,19 +71,32 @@ class Gates:
             with host_only(code, self._shell.user_ns) if self._session.is_parked else nullcontext():
                 yield
 
-    async def _execute(self, original: Any, code: str, silent: bool, **options: Any) -> Any:
-        is_a_cell = not silent and options.get("store_history", True)
+    async def _execute(
+        self,
+        original: Any,
+        code: str,
+        silent: bool,
+        store_history: bool = True,
+        user_expressions: dict[str, str] | None = None,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        """Stands in for ``do_execute``. Up to 6.26, ipykernel passes its arguments by position."""
+        execute = functools.partial(
+            original, code, silent, store_history, user_expressions, *more, **options
+        )
+        is_a_cell = not silent and store_history
         try:
             if is_a_cell or code.lstrip().startswith(_MAGIC):
                 with self._cell(code):
-                    return await _result(original(code, silent, **options))
+                    return await _result(execute())
             with self._session.in_use(by_its_user=False):
-                is_empty = not code.strip() and not options.get("user_expressions")
+                is_empty = not code.strip() and not user_expressions
                 if is_empty and self._session.is_parked:  # IPython would run the user's hooks.
                     count = self._shell.execution_count - 1
                     return {"status": "ok", "execution_count": count, "user_expressions": {}}
                 if is_empty or self._session.come_back(wait=False):
-                    return await _result(original(code, silent, **options))
+                    return await _result(execute())
             return self._error(GpuSessionError(_PARKED), show=False)
         except (KeyboardInterrupt, GpuSessionError) as error:
             return self._error(error, show=True)

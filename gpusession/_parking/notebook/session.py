@@ -32,7 +32,13 @@ def parse_park_after(value: object) -> float:
     if ipython() is None:
         raise InvalidRequestError(
             "park_after works only in IPython and Jupyter, where code runs one cell at a time.",
-            fix="To let a script give mode, start it with `gpusession run --priority low`.",
+            fix="To let a script give way, start it with `gpusession run --priority low`.",
+        )
+    kernel = getattr(ipython(), "kernel", None)
+    if kernel is not None and not hasattr(kernel, "do_debug_request"):
+        raise InvalidRequestError(
+            "park_after needs ipykernel 6 or later, and this notebook has another kernel.",
+            fix="Run `pip install --upgrade ipykernel` and restart it, or leave park_after out.",
         )
     return seconds
 
@@ -152,6 +158,17 @@ class _SessionParker(Parker):
 
     def notice(self) -> Notice:
         return Notice()
+
+    def free_caches(self) -> None:
+        caps = PROCESS.pin.caps
+        if caps.plan and caps.plan.preallocate:  # With growth=False the cache is what it asked for.
+            return
+        with self._notebook.lock:
+            running = caps.running() if self.readiness() == "now" else []
+            # Code of the user's could be capturing a CUDA graph, which freeing memory would spoil.
+            if running and not background.find(ipython(), has_context=True):
+                for adapter in running:
+                    adapter.free_cache()
 
     def begin(self, users: list[int]) -> None:
         with self._notebook.lock:
