@@ -29,8 +29,8 @@ class Watchdog:
     def look(self, lease: Lease, overrun: str | None = None) -> None:
         if overrun:
             self._warn(
-                f"{overrun} Jobs beside it may run out of memory. Ask for more, or use MPS for a "
-                "limit that the driver enforces."
+                f"{overrun} Jobs beside it may run out of memory. Ask for more, or use `--mps` "
+                "(mps=True in Python) for a limit that the driver enforces."
             )
         readings = filter(None, map(self._machine.gpus.read, self._machine.cards))
         found = [(r, p) for r in readings for p in attribute(r, [lease]).processes]
@@ -61,7 +61,7 @@ class Watchdog:
                     self._warn(
                         f"{adapter.title} is not held to the budget in {_name(process.pid)}, which "
                         "was started with another PYTHONPATH, or with -I, -E or -S. Add to "
-                        "PYTHONPATH instead of replacing it, or use MPS.",
+                        "PYTHONPATH instead of replacing it, or use `--mps`.",
                         topic=adapter.name,
                     )
 
