@@ -1,4 +1,7 @@
-"""What parking costs on one real GPU, and what it gains for a low sweep beside urgent jobs."""
+"""What parking costs on one real GPU, and what it gains for a low sweep beside urgent jobs.
+
+With the argument ``notebook``, it measures only how soon a notebook gives way.
+"""
 
 import sys
 import threading
@@ -7,7 +10,15 @@ import time
 from gpusession._parking import driver
 from gpusession._parking.parker import QUIET
 from testbed.lab import eventually
-from testbed.timing import lab_on_first_gpu, report
+from testbed.timing import (
+    RELEASES,
+    TODAY,
+    compare,
+    installed_versions,
+    lab_on_first_gpu,
+    print_heading,
+    report,
+)
 
 RUN = sys.executable, "-m", "gpusession", "run"
 HOLD = "cuda.context(); pointer = cuda.alloc({} * GiB); cuda.work(pointer); os.getpid()"
@@ -20,6 +31,16 @@ while done < float(sys.argv[1]):  # A step that a park has cut in two counts as 
     start = time.monotonic()
     (x @ x).sum().get()
     done += min(time.monotonic() - start, 0.05)
+"""
+#: The cache is in blocks of its own, as a training step's activations leave it.
+NOTEBOOK = """
+import gpusession, torch
+GiB = 2**30
+dev = gpusession.acquire("16GiB", park_after="0.2s")
+kept = torch.ones(2 * GiB, dtype=torch.uint8, device="cuda")
+dropped = [torch.ones(GiB, dtype=torch.uint8, device="cuda") for _ in range(10)]
+del dropped
+torch.cuda.synchronize()
 """
 
 
@@ -60,6 +81,31 @@ def latency(lab, gibibytes):
     eventually(lambda: not lab.leases())
 
 
+def time_to_give_way(lab):
+    """The seconds from a request for the whole GPU to its grant, beside an unused notebook."""
+    notebook, urgent = lab.process(), lab.process()
+    notebook("from IPython import InteractiveShell; shell = InteractiveShell.instance()")
+    notebook(f"shell.run_cell({NOTEBOOK!r}).raise_error()")
+    urgent("status()")
+    time.sleep(3)  # Its last work on the GPU has to be in the past.
+    seconds = timed(lambda: urgent("dev = acquire(timeout=60)"))
+    urgent("dev.release()")
+    assert notebook("shell.run_cell('int(kept.min())').result") == 1
+    report("measured", notebook("gpusession.__file__"))
+    return seconds
+
+
+def measure_notebook():
+    with installed_versions() as sites:
+        seconds = {}
+        for name in (RELEASES[1], TODAY):  # The first release cannot park.
+            if name in sites:
+                with lab_on_first_gpu(sites[name]) as lab:
+                    seconds[name] = time_to_give_way(lab)
+    print_heading("A notebook with 2 GiB of tensors and 10 GiB cached", seconds)
+    compare("request to grant, s", seconds)
+
+
 def mixed(lab, policy):
     """Two jobs of a sweep fill the GPU, and each urgent job needs all of it."""
 
@@ -88,10 +134,18 @@ def mixed(lab, policy):
     )
 
 
-if __name__ == "__main__":
+def measure_jobs():
     with lab_on_first_gpu() as lab:
         for gibibytes in (1, 10, 30):
             latency(lab, gibibytes)
         lab.run("-c", WORK, 0.1)  # CuPy compiles its kernels once.
         for policy in ("parking", "first come, first served", "kill and restart"):
             mixed(lab, policy)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] not in ([], ["notebook"]):
+        sys.exit("usage: parking.py [notebook]")
+    measure_notebook()
+    if not sys.argv[1:]:
+        measure_jobs()

@@ -3,6 +3,7 @@
 import compileall
 import contextlib
 import functools
+import os
 import shutil
 import statistics
 import subprocess
@@ -32,7 +33,8 @@ _MEASURE_WIDTH, _COLUMN_WIDTH = 66, 10
 def installed_versions():
     """Install each release and today's code alike, with bytecode, and give their folders by name.
 
-    A release that is not in the git history is left out.
+    A release comes from the git history, or from the folder that ``GPUSESSION_RELEASES`` names,
+    which holds ``COMMIT/gpusession``. One that is in neither is left out.
     """
     with tempfile.TemporaryDirectory() as name:
         folder, sites = Path(name), {}
@@ -50,6 +52,11 @@ def installed_versions():
 
 
 def _extract(release, site):
+    if given := os.environ.get("GPUSESSION_RELEASES"):
+        source = Path(given, release, "gpusession")
+        if source.is_dir():
+            shutil.copytree(source, site / "gpusession")
+            return True
     if not shutil.which("git"):
         return False
     argv = ["git", "-C", ROOT, "archive", release, "gpusession"]
@@ -84,9 +91,9 @@ def labs_with(gpus, sites):
 
 
 @contextlib.contextmanager
-def lab_on_first_gpu():
+def lab_on_first_gpu(site=None):
     """A lab on the real driver that sees one GPU, whose name is reported."""
-    with lab_with(None) as lab:
+    with lab_with(None, site) as lab:
         gpu = lab.status()["gpus"][0]
         lab.env["CUDA_VISIBLE_DEVICES"] = gpu["uuid"]
         report("GPU", gpu["name"])
