@@ -101,7 +101,7 @@ def tensorflow(session):
 @nox.session(tags=["heavy"])
 def frameworks(session):
     """PyTorch's allocator on the stand-in driver, which needs a CUDA 13 build; JAX and CuPy."""
-    install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x")
+    install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x", "transformers")
     files = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax_and_cupy.py"]
     pytest(session, "-n", "2", *files, "tests/test_standin.py")
 
@@ -119,6 +119,13 @@ def legacy(session):
             session.run(*command, "--ignore-installed", env=env, external=True, silent=True)
     session.env.update(env)
     pytest(session, "-n", "2", "tests/frameworks/test_old_stacks.py")
+
+
+@nox.session(tags=["heavy"])
+def old_kernel(session):
+    """``park_after`` on the ipykernel and IPython that Colab has."""
+    install(session, "test", "ipykernel==6.17.1", "ipython==7.34.0")
+    pytest(session, "-n", "2", "tests/parking/test_notebook.py")
 
 
 @nox.session(tags=["heavy"])

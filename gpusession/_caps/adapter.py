@@ -34,6 +34,8 @@ class Cap(NamedTuple):
     reported: bool = False
     #: Whether a high-water mark is worth some time at each allocation.
     measure: bool = False
+    #: For each GPU in the lease, its UUID and the budget of the whole process there.
+    budgets: tuple[tuple[str, int] | None, ...] = ()
 
     def each(self) -> list[tuple[int, int]]:
         """Return the device number and the limit of each GPU in the lease."""
@@ -169,8 +171,9 @@ class Adapter:
         free = max(0, int(min(total, own_limit)) - self.held(ordinal))
         if cap.hard:
             # Under MPS the driver's figure is this process's own, and also counts other libraries.
-            free = min(free, card[0])
-        return free, total
+            return min(free, card[0]), total
+        left = _left_of_budget(cap, ordinal)
+        return (free if left is None else min(free, left)), total
 
     def preferences(self) -> dict[str, Any]:
         """Return the global settings that change results, which a script makes at its top."""
@@ -240,6 +243,21 @@ class Adapter:
                 f"{wanted / 2**30:.1f} GiB: it cannot change once {self.title} has started. "
                 "Restart the process, and call acquire() with the final size first."
             )
+
+
+def _left_of_budget(cap: Cap, ordinal: int) -> int | None:
+    """Return the budget less all that this process holds on a GPU, or None if that is unknown.
+
+    This counts what no pool does, such as another library's memory or an inference server's cache.
+    """
+    from . import process_memory  # Most programs never ask for the free memory.
+
+    entry = cap.budgets[ordinal] if cap.budgets else None
+    if entry is None:
+        return None
+    uuid, budget = entry
+    held = process_memory.held(uuid, cap.totals[ordinal])
+    return None if held is None else max(0, budget - held)
 
 
 def mark_sharing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

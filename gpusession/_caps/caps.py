@@ -54,6 +54,8 @@ class Plan(NamedTuple):
     driver_cuda: tuple[int, int] | None = None
     #: Whether the size was chosen by ``mem="auto"``, so that it pays to measure more closely.
     measure: bool = False
+    #: The limits before the allowance is taken off. Earlier releases do not publish them.
+    budgets: Sequence[int] = ()
 
     @classmethod
     def inherited(cls) -> Plan | None:
@@ -293,6 +295,7 @@ def _cap_for(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
     own = None
     if plan.own is not None and plan.own in places:
         own = places.index(plan.own)
+    budgets = dict(enumerate(zip(plan.uuids, plan.budgets)))
     reports_card = os.environ.get(REPORT_VARIABLE, "").strip().lower() == "card"
     return Cap(
         limits=tuple(None if limit is None else whole_pages(limit * part) for limit in limits),
@@ -303,4 +306,5 @@ def _cap_for(plan: Plan, adapter: Adapter, places: list[int | None]) -> Cap:
         own=own,
         reported=not plan.sole and not reports_card,
         measure=plan.measure,
+        budgets=tuple(None if place is None else budgets.get(place) for place in places),
     )

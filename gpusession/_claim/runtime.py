@@ -169,6 +169,7 @@ def _plan(claim: Claim, lease: HeldLease, inherited: Plan | None) -> Plan:
         pin=visibility.pin(list(visible), machine.cards, by_uuid=driver.finds_mps()),
         uuids=[card.uuid for card in visible],
         limits=[budget - allowance(budget) for budget in visible.values()],
+        budgets=list(visible.values()),
         totals=[totals.get(card.uuid, max(totals.values())) for card in visible],
         split=dict(claim.request.backends),
         sole=is_all and (not parent or bool(inherited and inherited.sole)),

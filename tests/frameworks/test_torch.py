@@ -1,12 +1,14 @@
 """The real PyTorch wheel, running its caching allocator on the stand-in driver."""
 
+import contextlib
 import sys
 import textwrap
 
 import pytest
 
 from gpusession import ReselectionError
-from testbed import wrong_cublas
+from testbed import wrong_cublas, xdist_recipe
+from testbed.kernel import Kernel
 from testbed.lab import ROOT, eventually
 from testbed.standin import GiB, Gpu, MiB
 from tests.doctor.test_doctor import doctor
@@ -284,6 +286,83 @@ def test_it_reports_the_lease_whatever_neighbours_do(lab):
 def test_a_whole_gpu_and_the_switch_leave_it_the_cards_figures(lab, mem, report):
     outside = lab.process(CUDA_VISIBLE_DEVICES="0")(IMPORT + QUERIES)
     assert lab.holder(f"{mem}, devices=1", GPUSESSION_REPORT=report)(IMPORT + QUERIES) == outside
+
+
+@pytest.mark.parametrize("launcher", ["acquire", "run"])
+def test_free_memory_counts_what_is_held_outside_the_pool(lab, launcher):
+    if launcher == "run":
+        job = lab.process(prefix=(sys.executable, "-m", "gpusession", "run", "--mem", "8G", "--"))
+    else:
+        job = lab.holder("'8GiB'")
+    job(IMPORT + "x = torch.empty(GiB, dtype=torch.uint8, device='cuda')")
+    job("cuda.context(); pointer = cuda.alloc(4 * GiB)")
+    assert job("torch.cuda.mem_get_info()") == (3 * GiB - 500 * MiB, 7 * GiB)
+    job("cuda.free(pointer)")
+    assert job("torch.cuda.mem_get_info()") == (6 * GiB, 7 * GiB)
+    job("cuda.alloc(9 * GiB)")
+    assert job("torch.cuda.mem_get_info()") == (0, 7 * GiB)
+
+
+@pytest.mark.parametrize("machine", [{"pids": "foreign"}, {"process_memory": False}])
+def test_where_nvml_cannot_tell_free_memory_counts_the_pool_alone(build, machine):
+    job = build(1, runtime=True, **machine).holder("'8GiB'")
+    job(IMPORT + "x = torch.empty(GiB, dtype=torch.uint8, device='cuda')")
+    assert job("torch.cuda.mem_get_info()") == (6 * GiB, 7 * GiB)
+
+
+def test_transformers_can_prepare_its_load_in_a_small_lease(lab):
+    """Only the warm-up of `from_pretrained` runs here. `tests/real_gpu` copies the weights too."""
+    job = lab.holder("'2GiB'")
+    job("""
+        import torch, transformers
+        config = transformers.GPT2Config(vocab_size=100, n_embd=64, n_layer=1, n_head=1)
+        model = transformers.GPT2Model(config)
+        places = {name: "cuda:0" for name, _ in model.named_parameters()}
+    """)
+    for mem, cap in (("2GiB", 1152 * MiB), ("1GiB", 192 * MiB)):
+        job(f"dev.resize({mem!r})")
+        job("transformers.modeling_utils.caching_allocator_warmup(model, places, None)")
+        assert job("torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()") == cap
+
+
+@pytest.mark.parametrize("growth", [True, False])
+def test_a_notebook_empties_its_cache_before_it_is_parked_unless_it_preallocates(build, growth):
+    lab = build(1, runtime=True, parking=0.0)
+    with contextlib.closing(Kernel(lab)) as kernel:
+        kernel.run(f"""
+import gpusession, torch
+dev = gpusession.acquire("2GiB", park_after="0.2s", growth={growth})
+kept = torch.empty(100 * 2**20, dtype=torch.uint8, device="cuda")
+torch.empty(800 * 2**20, dtype=torch.uint8, device="cuda").shape
+""")
+        before = lab.machine.used(0)
+        assert before >= 1400 * MiB
+        lab.colleague().kill()
+        kernel.run("kept.shape")
+        assert lab.machine.used(0) == (600 * MiB if growth else before)
+    assert (lab.machine.parks, lab.machine.traps) == (1, 0)
+
+
+def test_the_recipe_for_pytest_xdist_gives_each_worker_a_lease(lab):
+    done = xdist_recipe.run(lab, "torch.empty(8, device='cuda')")
+    assert "4 passed" in done.stdout, done.stdout
+    assert [lab.machine.peak(gpu) > 0 for gpu in range(2)] == [True, True]
+
+
+def test_that_recipe_divides_the_lease_of_run(lab):
+    launcher = "-m", "gpusession", "run", "--mem", "8GiB", "--", sys.executable
+    done = xdist_recipe.run(lab, "torch.empty(8, device='cuda')", launcher=launcher)
+    assert "4 passed" in done.stdout, done.stdout
+
+
+def test_that_recipe_works_without_workers(lab):
+    done = xdist_recipe.run(lab, "torch.empty(8, device='cuda')", workers=0)
+    assert "4 passed" in done.stdout, done.stdout
+
+
+def test_with_that_recipe_gpu_tests_are_skipped_on_a_machine_without_a_gpu(build):
+    done = xdist_recipe.run(build(1, runtime=True, init_error=9), "torch.empty(8, device='cuda')")
+    assert "4 skipped" in done.stdout, done.stdout
 
 
 SPIKY = """

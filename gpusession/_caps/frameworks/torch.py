@@ -16,6 +16,10 @@ from typing import Any
 from .. import driver
 from ..adapter import Adapter, Cap, mark_sharing, warm_block
 
+#: The least total that is reported beside the free memory. transformers takes 1.2 GiB off that
+#: total and allocates the rest, so it cannot load a model on a GPU that seems to be smaller.
+_LEAST_TOTAL = 1230 * 2**20
+
 
 class Torch(Adapter):
     name = "torch"
@@ -146,7 +150,9 @@ class Torch(Adapter):
 
     def _memory_info(self, original: Callable[[int], Any], ordinal: int) -> tuple[int, int]:
         card = original(ordinal)
-        return self.reported_memory(ordinal, card, self._users_fractions.get(ordinal, 1) * card[1])
+        own_limit = self._users_fractions.get(ordinal, 1) * card[1]
+        free, total = self.reported_memory(ordinal, card, own_limit)
+        return free, max(total, min(_LEAST_TOTAL, card[1]))
 
     def _total_memory(self, properties: Any, total: int) -> int:
         """Return the size to report for the GPU that *properties* describes.
