@@ -49,6 +49,31 @@ def test_what_scripts_keep_in_globals_arrives(lab):
     ) == ["http 3 True", "832040 31 int thing", "8 Config:", "True"]
 
 
+def test_an_enum_keeps_its_aliases_and_its_members_attributes(lab):
+    assert printed_by(
+        lab,
+        """
+        import enum
+        class Split(enum.Enum):
+            TRAIN = ("train", 0.8)
+            DEFAULT = ("train", 0.8)
+            def __init__(self, folder, share): self.share = share
+        class Loss(str, enum.Enum):
+            def __new__(cls, value, title):
+                member = str.__new__(cls, value)
+                member._value_, member.title_ = value, title
+                return member
+            MSE = "mse", "squared"
+        class Augment(enum.Flag):
+            FLIP, CROP, BOTH = 1, 2, 3
+        def task():
+            print(Split.DEFAULT.share, *Split.__members__, Loss("mse").title_, Augment(3).name)
+            return Split.DEFAULT
+        print(in_task(task) is Split.TRAIN)
+        """,
+    ) == ["0.8 TRAIN DEFAULT squared BOTH", "True"]
+
+
 def test_a_result_leaves_the_scripts_classes_and_globals_as_they_are(lab):
     assert printed_by(
         lab,

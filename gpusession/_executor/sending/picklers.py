@@ -1,5 +1,6 @@
 """The picklers for the way to a task and for the way back."""
 
+import enum
 import io
 import marshal
 import pickle
@@ -10,9 +11,11 @@ import cloudpickle
 
 from ..._caps import console
 from . import Reduction, refusal, script
+from .enums import with_whole_members
 from .exceptions import reduce_exception
 from .files import reduce_file
 from .modules import reduce_if_loaded_by_path, reduce_module
+from .registrations import with_registrations
 from .standard_library import reduce_named_object, reduce_standard_object
 
 
@@ -52,6 +55,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             reduction = super().reducer_override(thing)
             if reduction is NotImplemented:
                 return reduce_if_loaded_by_path(thing)
+            if issubclass(kind, enum.EnumMeta):
+                reduction = with_whole_members(thing, reduction)
             return self._by_value(thing, reduction)
         if reduction := reduce_named_object(thing):
             return self._by_value(thing, reduction)
@@ -77,8 +82,9 @@ class TaskPickler(_Pickler):
         return super()._reduce(thing)
 
     def _by_value(self, thing: Any, reduction: Reduction) -> Reduction:
-        has_state = len(reduction) > 2  # A type such as that of None has none.
-        return script.with_place_in_script(thing, reduction) if has_state else reduction
+        if len(reduction) == 2:  # A type such as that of None has no state.
+            return reduction
+        return with_registrations(thing, script.with_place_in_script(thing, reduction))
 
 
 class ResultPickler(_Pickler):
