@@ -62,8 +62,8 @@ def acquire(
 
     Args:
         mem: The budget on each GPU, context included: a share (``0.3``, ``"30%"``), a size
-            (``"8GiB"``, or an int of bytes), ``"auto"`` for what this job has needed before, or
-            None for the whole GPU.
+            (``"8GiB"``, or an int of bytes), ``"auto"`` for what this job has needed before,
+            ``"8G+"`` for that but at least 8 GiB, or None for the whole GPU.
         count: How many GPUs. They are granted together or not at all.
         growth: Take memory as needed. With False, take the budget at once.
         timeout: How long to wait for room, as seconds or as text such as ``"10m"``. None waits as
@@ -149,7 +149,7 @@ def check_possible(request: Request) -> None:
         selection = select(claim, machine, runtime)
         runtime.check_mps(request, machine, selection.cards)
         uuids = tuple(card.uuid for card in selection.cards)
-        want = Want(claim.size, claim.count, uuids, limits=claim.limits)
+        want = Want(request.floor or claim.size, claim.count, uuids, limits=claim.limits)
         Feasibility(machine, want, selection.passed_over).check_now()
 
 
@@ -228,7 +228,7 @@ def _wait_for_lease(
     if request.auto and request.identity:
         from ._claim.auto_size import Sizer  # On demand: no other claim may open the store.
 
-        sizer = Sizer(request.identity, request.too_little, want, lease)
+        sizer = Sizer(request, request.identity, want, lease, can_retry=caller.frame is None)
 
     def wanted() -> Want:
         now = sizer.want() if sizer else want

@@ -4,7 +4,7 @@ from .._caps import console
 from .._core import accounting, placement, sizing
 from .._core.accounting import Room
 from .._core.model import Want
-from .._core.request import Identity, describe
+from .._core.request import Identity, Request, describe
 from .._core.sizes import LEAST_BUDGET, MiB, Size
 from .._core.sizing import Estimate
 from .._core.text import inert
@@ -22,28 +22,64 @@ class Sizer:
     """Chooses the size of one claim.
 
     *default* is what the claim would get with no ``mem``, which is the most that it can have.
+    *can_retry* says that a launcher will start the job again if it runs out of memory.
     """
 
     def __init__(
-        self, identity: Identity, too_little: int, default: Want, lease: HeldLease
+        self,
+        request: Request,
+        identity: Identity,
+        default: Want,
+        lease: HeldLease,
+        *,
+        can_retry: bool,
     ) -> None:
-        self._identity, self._too_little = identity, too_little
-        self._default, self._lease = default, lease
+        self._identity, self._too_little = identity, request.too_little
+        self._default, self._lease, self._can_retry = default, lease, can_retry
         rooms = accounting.rooms(lease.machine.glance(default.gpus)[0], default.parent)
         self._rooms = {uuid: rooms[uuid] for uuid in default.gpus if uuid in rooms}
         self._limits = {uuid: self._limit(room) for uuid, room in self._rooms.items()}
         self._most = min(sorted(self._limits.values())[-default.count :], default=0)
+        self._floor = 0
+        if floor := request.floor:
+            sizes = (placement.nominal(room, floor) for room in self._rooms.values())
+            self._floor = floor.nbytes or max(LEAST_BUDGET, min(sizes, default=0))
         self._estimate: Estimate | None = None
+        self._wanted = default.size
         self._takes_the_most = True
 
     def want(self) -> Want:
         """Returns what to ask for now. It reads the history anew, as a sibling may have ended."""
-        estimate, default = self._ask_history(), self._default
+        want = self._want_for(self._ask_history())
+        self._wanted = want.size
+        return want
+
+    def conclude(self, grant: Grant) -> None:
+        """Notes in the grant whether there was more to have, and tells the user the size."""
+        record = self._lease.record
+        given = min(self._limits.get(uuid, self._most) for uuid in record.parts)
+        if not self._takes_the_most or record.size != self._wanted:
+            given = self._lease.budget
+        if given < _NEARLY_ALL * self._most:
+            grant.chosen_short_of_most = grant.claim.size
+        self._announce()
+
+    def _want_for(self, estimate: Estimate) -> Want:
+        default = self._default._replace(waits_for_leases=not self._can_retry)
         self._takes_the_most = estimate.whole or estimate.nbytes >= _NEARLY_ALL * self._most
+        if self._floor > self._most:  # It is refused, as that size by itself would be.
+            return default._replace(size=Size(nbytes=self._floor))
+
+        least = estimate.least
+        if estimate.whole:
+            least = max(least, LEAST_BUDGET, min(self._limits.values(), default=0) // 4)
+        if least < min(_NEARLY_ALL * self._most, self._most if estimate.whole else estimate.nbytes):
+            default = default._replace(least=least)
         if not self._takes_the_most:
             return default._replace(size=Size(nbytes=estimate.nbytes))
-        least = _NEARLY_ALL * min(estimate.nbytes, self._most)
-        large = [uuid for uuid in default.gpus if self._limits.get(uuid, least) >= least]
+
+        needed = _NEARLY_ALL * min(estimate.nbytes, self._most)
+        large = [uuid for uuid in default.gpus if self._limits.get(uuid, needed) >= needed]
         shared = [uuid for uuid in large if uuid in self._rooms and self._owners(self._rooms[uuid])]
         if len(large) - len(shared) < default.count and self._most >= LEAST_BUDGET:
             return default._replace(size=Size(nbytes=self._most))
@@ -52,17 +88,12 @@ class Sizer:
         )
         return default._replace(gpus=tuple(large), preferences=tuple(places))
 
-    def conclude(self, grant: Grant) -> None:
-        """Notes in the grant whether there was more to have, and tells the user the size."""
-        given = min(self._limits.get(uuid, self._most) for uuid in self._lease.record.parts)
-        if not self._takes_the_most or given < _NEARLY_ALL * self._most:
-            grant.chosen_short_of_most = grant.claim.size
-        self._announce()
-
     def _announce(self) -> None:
         assert self._estimate is not None
         record, why = self._lease.record, self._estimate.why
-        if self._takes_the_most and not self._estimate.whole:
+        if record.size != self._wanted:
+            why += ", and that is the largest room that is free"
+        elif self._takes_the_most and not self._estimate.whole:
             why += ", and there is no more to have"
         size = describe(record.size, len(record.parts))
         if record.size.whole and record.parent:
@@ -77,12 +108,14 @@ class Sizer:
                 known = sizing.UNKNOWN._replace(why="nothing is measured on simulated GPUs")
             else:
                 runs = Store(timeout=2).read(lambda db: memory_samples.of_job(db, self._identity))
-                known = sizing.estimate(*runs)
+                known = sizing.estimate(*runs, most=self._most)
         except (StoreError, TypeError) as error:
             why = f"its history cannot be read. {getattr(error, 'problem', error)}".rstrip(".")
             known = self._estimate or sizing.UNKNOWN._replace(why=why)
         if self._too_little:
             known = sizing.after_out_of_memory(self._too_little, known)
+        if self._floor:
+            known = sizing.at_least(self._floor, known)
         self._estimate = known
         return known
 

@@ -78,4 +78,5 @@ def memory_sample(grant: Grant, ending: Ending, largest_part: int = 0) -> Memory
     outcome = lifecycle.outcome_for_sizing(ending)
     if not peak and outcome != "out_of_memory":
         return None
-    return MemorySample(identity, Run(outcome, lease.budget, peak))
+    held = lease.meter.need(with_caches=True)
+    return MemorySample(identity, Run(outcome, lease.budget, peak, held))

@@ -19,7 +19,7 @@ class Feasibility:
 
     def __init__(self, machine: Machine, want: Want, passed_over: Sequence[Reason]) -> None:
         self._machine, self._want, self._passed_over = machine, want, passed_over
-        self._request = describe(want.size, want.count)
+        self._request = describe(want.awaited, want.count)
         self._hopeless_since: float | None = None
         self._possible_at: float | None = None
 

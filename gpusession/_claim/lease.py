@@ -83,10 +83,11 @@ class HeldLease:
             uuid: Part(budget, held.get(uuid, 0), rooms[uuid].outsiders, rooms[uuid].measured)
             for uuid, budget in verdict.grant.items()
         }
+        size = verdict.size_for(want)
         if self.entry is None:
             within = verdict.rooms[next(iter(parts))].within
             since = max(now, within.since + 0.001) if within else now
-            lease = Lease(fresh_id(), self.holder, parts, want.size, since, now, want.parent)
+            lease = Lease(fresh_id(), self.holder, parts, size, since, now, want.parent)
             self.activity.start()
             lease = lease._replace(
                 idle_after=self.activity.idle_after,
@@ -98,7 +99,7 @@ class HeldLease:
             self.entry = Entry(self.machine.ledger.location, lease)
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]
         self.offer = min(verdict.rooms[uuid].offer for uuid in parts)
-        self.entry.write(folder, self.record._replace(parts=parts, size=want.size, granted=now))
+        self.entry.write(folder, self.record._replace(parts=parts, size=size, granted=now))
 
     def held(self, uuids: Collection[str]) -> dict[str, int]:
         """Estimate what this process has on these GPUs already."""

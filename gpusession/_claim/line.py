@@ -63,7 +63,7 @@ class Line:
     @property
     def request(self) -> str:
         """What is wanted, in words."""
-        text = describe(self._want.size, self._want.count)
+        text = describe(self._want.awaited, self._want.count)
         if self._want.returning:
             text += " to come back"
         if self._lease.machine.simulated:

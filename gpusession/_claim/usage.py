@@ -41,8 +41,8 @@ class Meter:
         self._caps = caps
         self._marks_before = [] if err_high else caps.high_water()
 
-    def need(self) -> int | None:
-        """Return the peak, with spikes between two samples and without what was only cached."""
+    def need(self, *, with_caches: bool = False) -> int | None:
+        """Return the peak, with the spikes between two samples."""
         before = {gpu: used for gpu, _, used, _ in self._marks_before}
         own = self._caps.high_water() if self._caps else []
         marks = [mark for mark in own if mark[2] > before.get(mark[0], 0)] + self.reported
@@ -50,6 +50,8 @@ class Meter:
             return self.peak
         from .._core.sizing import HighWater, peak_of
 
+        if with_caches:
+            marks = [(gpu, pid, pool, pool) for gpu, pid, _, pool in marks]
         return peak_of(self._samples, [HighWater(*mark) for mark in marks])
 
     def glimpse(self, lease: Lease) -> None:

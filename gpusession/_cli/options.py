@@ -8,7 +8,8 @@ from .._launch.spec import OPTIONS
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--mem", help="a share (0.3, 30%%), a size (8G) or auto; default: the whole GPU")
+    sizes = "a share (0.3, 30%%), a size (8G), auto, or auto from a size up (8G+)"
+    add("--mem", help=f"{sizes}; default: the whole GPU")
     add("--count", type=int, metavar="N", help="how many GPUs; default: 1")
     add("--devices", help="indices or UUIDs to choose from, such as 2,0")
     add("--model", metavar="NAME", help="part of a GPU's name, or several, such as H100,A100")

@@ -50,6 +50,8 @@ class Room(NamedTuple):
     busy: bool = False
     #: How much of `free` is in doubt until the driver has cleared up after a dead holder.
     unsettled: int = 0
+    #: Whether some of `outsiders` belongs to a holder that has just died.
+    is_clearing: bool = False
     within: Lease | None = None
     #: The part of `outsiders`, and of `busy`, that is known not to go when the leases do.
     proven: int = 0
@@ -77,7 +79,8 @@ class Room(NamedTuple):
 
     def keeping(self, ids: Collection[str]) -> "Room":
         """Return the room as it will be once every busy lease but these has ended."""
-        settled = self._replace(outsiders=self.proven, busy=self.proven_busy, unsettled=0)
+        settled = self._replace(outsiders=self.proven, busy=self.proven_busy)
+        settled = settled._replace(unsettled=0, is_clearing=False)
         return settled.with_tenants(t for t in self.tenants if t.lease.id in ids or t.lasting)
 
 
@@ -204,6 +207,7 @@ class _Books:
             display=display,
             busy=len(strangers) > leased or outsiders - display > STRAY,
             unsettled=self._unsettled(gone, rest, outsiders, max(remembered, display), exact),
+            is_clearing=bool(gone) and outsiders - proven > STRAY,
             proven=min(proven, outsiders),
             proven_busy=len(living) > leased or proven - display > STRAY,
             measured=self.now if excess >= remembered else note.measured,

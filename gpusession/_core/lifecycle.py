@@ -21,8 +21,8 @@ runner. A plain `acquire` is never retried. A task also goes back to QUEUED, wit
 counted, if its launcher is stopped between the grant and the task's start.
 
 A job that is cancelled while it runs goes on being RUNNING until its processes are gone. If nobody
-is left who could write down its ending, the runner or the next command finds it LOST. That is the
-only end that can be corrected, by a launcher which turns out to be alive.
+is left who could write down its ending, the runner or a command such as `history` finds it LOST.
+That is the only end that can be corrected, by a launcher which turns out to be alive.
 
 This module only decides. `_launch.attempt` starts, watches and ends the process, and
 `_store.transitions` has one function for each arrow above.

@@ -180,6 +180,15 @@ class Want(NamedTuple):
     server: str | None = None
     #: How many bytes its share may shrink by, beyond what any share may.
     slack: int = 0
+    #: If `size` is not free, it takes the largest room of at least so many bytes. With 0 it waits.
+    least: int = 0
+    #: Whether it does that only where no working lease is in the way, whose end would bring more.
+    waits_for_leases: bool = False
+
+    @property
+    def awaited(self) -> Size:
+        """The size that it waits for."""
+        return Size(nbytes=self.least) if self.least and not self.waits_for_leases else self.size
 
     @property
     def is_hidden_from_old_releases(self) -> bool:

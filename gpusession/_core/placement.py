@@ -21,6 +21,8 @@ class Fit(NamedTuple):
     budget: int = 0
     cause: str | None = None
     short: int = 0
+    #: Whether the budget is the largest room that is free, and less than was asked for.
+    is_partial: bool = False
 
 
 def slack(nominal: int) -> int:
@@ -76,6 +78,8 @@ def tightest(room: Room, want: Want) -> Limit:
 
 def fit(room: Room, want: Want) -> Fit:
     """Return the budget that *want* would get in this room, or the cause for which it gets none."""
+    if want.least:
+        return _fit_or_less(room, want)
     size = want.size
     limits = limits_on(room, want) if want.limits else ()
     asked = nominal(room, size)
@@ -119,6 +123,28 @@ def fit(room: Room, want: Want) -> Fit:
     return Fit(cause="settling") if budget > certain else Fit(budget)
 
 
+def _fit_or_less(room: Room, want: Want) -> Fit:
+    in_full = fit(room, want._replace(least=0))
+    if in_full.budget >= want.least:
+        return in_full
+    at_least = fit(room, want._replace(size=Size(nbytes=want.least), least=0))
+    others = [tenant for tenant in room.tenants if tenant.lease.id != want.replaces]
+    working = sum(tenant.amount for tenant in others if _is_working(tenant))
+    if want.waits_for_leases and working and not _ruled_out(room, Size(), want.least):
+        return Fit(cause="in_use", short=working)
+    if at_least.cause:
+        return at_least
+    if room.is_clearing or room.unsettled:  # The room is about to become larger.
+        return Fit(cause="settling")
+    sizes = [room.with_tenants(others).free, nominal(room, want.size)]
+    sizes += [left_under(limit, room, others) for limit in limits_on(room, want)]
+    return Fit(max(want.least, min(sizes) // MiB * MiB), is_partial=True)
+
+
+def _is_working(tenant: Tenant) -> bool:
+    return not (tenant.lasting or tenant.lease.idle_since is not None or is_idle_context(tenant))
+
+
 def shrinks(room: Room, want: Want) -> bool:
     """Whether the asker has this much already. Giving memory back never has to wait."""
     if want.replaces is None or want.size.whole:
@@ -131,6 +157,13 @@ def choose(
     rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want, distance: Distance
 ) -> list[str]:
     """Return the UUIDs of the best `want.count` rooms in *fits*, in the order for CUDA."""
+    if want.least:
+        in_full = {uuid: found for uuid, found in fits.items() if not found.is_partial}
+        largest = sorted(fits, key=lambda uuid: -fits[uuid].budget)[: want.count]
+        if len(in_full) < want.count:
+            return [uuid for uuid in fits if uuid in largest]
+        fits = in_full
+
     if want.policy == "order":
         return list(fits)[: want.count]
 

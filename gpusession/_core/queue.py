@@ -14,6 +14,7 @@ from .accounting import Room, Tenant, rooms, unattributed
 from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
 from .placement import Distance, Fit, choose, fit, shrinks, tightest
+from .sizes import Size
 
 #: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
 #: must not slip in between.
@@ -34,6 +35,12 @@ class Verdict(NamedTuple):
     hopeless: bool = False
     #: The ids of the leases that are to be parked for it.
     parks: tuple[str, ...] = ()
+
+    def size_for(self, want: Want) -> Size:
+        """Returns the size of the lease that this grant makes."""
+        if any(self.fits[uuid].is_partial for uuid in self.grant):
+            return Size(nbytes=min(self.grant.values()))
+        return want.size
 
 
 def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
@@ -164,7 +171,7 @@ class _Round:
             if verdict.grant:
                 if not waiter.want.low and not waiter.want.parent:
                     self.just_granted.update(verdict.grant)
-                self._admit(waiter, verdict.grant)
+                self._admit(waiter, verdict)
                 refused.clear()
                 self._emptied.clear()
             elif not verdict.parks:  # The next such request needs other leases to give way.
@@ -187,7 +194,10 @@ class _Round:
             if want.low and not want.replaces and not self.just_granted.isdisjoint(rooms):
                 return Verdict(rooms, shown | dict.fromkeys(open_to_it, Fit(cause="yielding")))
             chosen = choose(rooms, open_to_it, want, self.distance)
-            return Verdict(rooms, shown, {uuid: fits[uuid].budget for uuid in chosen})
+            grant = {uuid: fits[uuid].budget for uuid in chosen}
+            if any(fits[uuid].is_partial for uuid in chosen):
+                grant = dict.fromkeys(grant, min(grant.values()))
+            return Verdict(rooms, shown, grant)
         if self.has_offers and not want.parent:
             plan = to_park({uuid: rooms[uuid] for uuid in rooms if uuid not in held}, want)
             if plan:
@@ -225,13 +235,12 @@ class _Round:
             self._emptied[key] = room.keeping(staying)
         return not fit(self._emptied[key], want).cause
 
-    def _admit(self, waiter: Waiter, grant: Mapping[str, int]) -> None:
+    def _admit(self, waiter: Waiter, verdict: Verdict) -> None:
         """Count a grant in the rooms, so that the waiters behind it cannot have the same bytes."""
-        want = waiter.want
+        want, grant = waiter.want, verdict.grant
+        size = verdict.size_for(want)
         parts = {uuid: Part(budget) for uuid, budget in grant.items()}
-        lease = Lease(
-            waiter.id, waiter.holder, parts, want.size, limits=want.limits, server=want.server
-        )
+        lease = Lease(waiter.id, waiter.holder, parts, size, limits=want.limits, server=want.server)
         for view, (uuid, budget) in product(self.views.values(), grant.items()):
             room = view[uuid]
             # What a shrinking holder gives back is not on offer until it has said so itself.

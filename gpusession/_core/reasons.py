@@ -38,7 +38,7 @@ def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> l
 
 def reason(room: Room, cause: str, want: Want) -> Reason:
     """Put one *cause* of a refusal into words, with the room's figures."""
-    asked = nominal(room, want.size)
+    asked = nominal(room, want.awaited)
     others = [t for t in room.tenants if t.lease.id != want.replaces]
     if cause == "over_limit":
         return passed_over(room.reading.card, cause, str(limits_on(room, want)[0]))

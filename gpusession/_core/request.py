@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
 from .durations import parse_duration
-from .sizes import Size, is_auto, parse_mem
+from .sizes import Size, is_auto, parse_floor, parse_mem
 from .text import LONGEST_LABEL
 
 _BACKEND_ALIASES = {"pytorch": "torch", "tf": "tensorflow"}
@@ -44,6 +44,8 @@ class Request(NamedTuple):
     models: tuple[str, ...] = ()
     #: Whether the size is to come from the job's history.
     auto: bool = False
+    #: The size that such a job starts from, and never goes below.
+    floor: Size | None = None
     #: The job, where a launcher knows it better than the claiming process does.
     identity: Identity | None = None
     #: For another attempt, the budget with which the last one ran out of memory.
@@ -104,6 +106,7 @@ def parse_request(
         low=priority == "low",
         models=_models(model),
         auto=is_auto(mem),
+        floor=parse_floor(mem),
     )
 
 

@@ -71,7 +71,15 @@ def parse_bytes(text: str) -> int | None:
 
 
 def is_auto(mem: object) -> bool:
-    return isinstance(mem, str) and mem.strip().lower() == "auto"
+    """Returns whether this is ``"auto"``, or a size to start from such as ``"8G+"``."""
+    return isinstance(mem, str) and (mem.strip().lower() == "auto" or mem.strip().endswith("+"))
+
+
+def parse_floor(mem: object) -> Size | None:
+    """Returns the size before the plus of ``"8G+"``, and None for any other *mem*."""
+    if not (isinstance(mem, str) and mem.strip().endswith("+")):
+        return None
+    return _from_text(mem, mem.strip().removesuffix("+"))
 
 
 def parse_mem(mem: object) -> Size:
@@ -81,7 +89,7 @@ def parse_mem(mem: object) -> Size:
     if is_auto(mem):
         raise _refusal(mem, "can size only a new session.", _FORMS)
     if isinstance(mem, str):
-        return _from_text(mem)
+        return _from_text(mem, mem)
     if isinstance(mem, bool):
         raise _refusal(mem, "is not an amount of memory.", _FORMS)
     if isinstance(mem, numbers.Integral):
@@ -91,8 +99,8 @@ def parse_mem(mem: object) -> Size:
     raise _refusal(mem, f"has the type {type(mem).__name__}.", _FORMS)
 
 
-def _from_text(mem: str) -> Size:
-    text = " ".join(mem.lower().split())
+def _from_text(mem: str, amount: str) -> Size:
+    text = " ".join(amount.lower().split())
     match = re.fullmatch(_WRITTEN, text)
     if not match:
         hint = "Write the number with a decimal point and no separators. " if "," in text else ""

@@ -5,7 +5,7 @@ import math
 from .._claim.endings import figures_of
 from .._claim.grant import Grant
 from .._core.sizes import GiB, allowance, show
-from .._core.sizing import with_margin
+from .._core.sizing import Run, size_after
 from .._session import Session
 
 
@@ -30,7 +30,8 @@ def describe_use(session: Session, grant: Grant, *, failed: bool) -> str:
         if budget > most - 2 * GiB:
             return f"{peak}, which is all that the card has"
         return f"{peak}, at the cap; if it ran out of memory, {_advice(1.5 * budget, most)}"
-    return f"{peak}{over}; next time {_advice(with_margin(need), most)}"
+    enough = size_after(Run("done", budget, need, lease.meter.need(with_caches=True)))
+    return f"{peak}{over}; next time {_advice(enough, most)}"
 
 
 def _advice(nbytes: float, most: int) -> str:

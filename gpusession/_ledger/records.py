@@ -80,12 +80,15 @@ def encode(entry: Lease | Waiter) -> bytes:
             empty = {u: p._replace(budget=0, held=0)._asdict() for u, p in entry.parts.items()}
             record |= {"idle": True, "gpus": empty, "parked": entry.parked._asdict()}
     else:
-        size, limits = entry.want.size, entry.want.limits
+        # An earlier release keeps only as much room for it as it waits for.
+        size, limits = entry.want.awaited, entry.want.limits
         record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
         # Release 8493615 would keep room for a low waiter that is itself giving way, which is a
         # deadlock, and for one that is at its limit. It passes a record with no "arrival".
         record[_arrival_key(entry.want)] = entry.arrival
         del record["low"]
+        if entry.want.least:
+            record["preferred"] = _size_fields(entry.want.size)
     record["limits"] = [
         {"gpu": limit.uuid, "of": limit.of, "pooled": limit.pooled, **_size_fields(limit.size)}
         for limit in limits
@@ -155,7 +158,7 @@ def _lease(id: str, record: Any) -> Lease:
 
 def _waiter(id: str, record: Any) -> Waiter:
     want = Want(
-        _size(record),
+        _size(record.get("preferred", record)),
         count=max(1, _count(record["count"])),
         gpus=_uuids(record["gpus"]),
         policy=_typed(record["policy"], str),
@@ -169,6 +172,8 @@ def _waiter(id: str, record: Any) -> Waiter:
         limits=_limits(record),
         server=_text(record.get("server")),
         slack=_count(record.get("slack", 0)),
+        least=_count(record.get("least", 0)),
+        waits_for_leases=_typed(record.get("waits_for_leases", False), bool),
     )
     arrival = _count(record[_arrival_key(want)])
     return Waiter(id, _holder(record), want, arrival, turn=arrival)

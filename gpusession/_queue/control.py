@@ -12,7 +12,7 @@ from .._caps import console
 from .._core.lifecycle import ACTIVE, State
 from .._core.text import inert
 from .._gpu.machine import ledger_location
-from .._launch.spec import OPTIONS
+from .._launch.spec import STORED_OPTIONS
 from .._os.process_tree import ProcessTree, end_all
 from .._store import jobs, queues, transitions
 from .._store.database import Database, Store
@@ -86,7 +86,7 @@ class _RunnerKeeper:
             lambda db: [queues.batch(db, id) for id in awaited_batches if id]
         )
         obstacles = []
-        if any(b.queue in stalled and b.options.keys() - set(OPTIONS) for b in awaited):
+        if any(b.queue in stalled and b.options.keys() - STORED_OPTIONS for b in awaited):
             obstacles.append("Some of these jobs have options of a later release. Use its `wait`.")
         for queue, count in stalled.items():
             # A runner has the GPUs of the Slurm job that starts it, so only that job may do so.

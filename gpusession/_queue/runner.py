@@ -19,8 +19,8 @@ from typing import NamedTuple
 from .._core.backlog import Candidate, rank, to_stand_in_line
 from .._core.durations import parse_duration, show_limit
 from .._core.lifecycle import ENDED, FAILURE, Ending, State, Stop, describe_code
-from .._core.sizes import is_auto, parse_mem
-from .._launch.spec import OPTIONS
+from .._core.sizes import is_auto, parse_floor, parse_mem
+from .._launch.spec import STORED_OPTIONS
 from .._ledger.ledger import Ledger
 from .._os.descriptors import Descriptor
 from .._os.files import Location
@@ -187,7 +187,7 @@ class Runner:
     def _is_ours(self, batch: Batch) -> bool:
         """A batch with an option that we do not know is left for the release that does."""
         is_in_queue = (batch.ledger, batch.allocation) == self._queue
-        return is_in_queue and all(name in OPTIONS for name in batch.options)
+        return is_in_queue and batch.options.keys() <= STORED_OPTIONS
 
     def _end_hopeless(self, hopeless: Mapping[int, Ending]) -> None:
         """Ends the unstarted jobs of these batches, and cancels all that were to follow them.
@@ -280,6 +280,7 @@ def _dependency_failed(id: int) -> Ending:
 def _candidate(batch: Batch, job: int) -> Candidate:
     options = batch.options
     low = options.get("priority") == "low"
-    size = "auto" if is_auto(options.get("mem")) else parse_mem(options.get("mem"))
+    mem = options.get("mem")
+    size = ("auto", parse_floor(mem)) if is_auto(mem) else parse_mem(mem)
     request = json.dumps([size, options.get("mps", False), low])
     return Candidate(job, batch.id, request, batch.place, low, bool(batch.next))

@@ -14,7 +14,7 @@ from .._core.lifecycle import ENDED, Kind, State
 from .._core.text import LONGEST_LABEL
 from .._gpu.simulation import SIMULATE_VARIABLE
 from .._launch import naming
-from .._launch.spec import check_program, parse_spec
+from .._launch.spec import TOO_NEW, check_program, parse_spec
 from .._os import logind
 from .._os.files import current_folder
 from .._session import check_possible
@@ -80,7 +80,8 @@ def submit(
     place = request.count, request.devices, request.models, os.getenv("CUDA_VISIBLE_DEVICES")
     deadline = None if timeout is None else now + timeout
     after, is_next, max_running = scheduling
-    batch = Batch(0, *queue, options, after, is_next, max_running, deadline, json.dumps(place))
+    stored = {**options, TOO_NEW: True} if request.floor else options
+    batch = Batch(0, *queue, stored, after, is_next, max_running, deadline, json.dumps(place))
     is_simulated = bool(os.getenv(SIMULATE_VARIABLE))
 
     def add(db: Database) -> list[int]:

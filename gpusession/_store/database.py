@@ -69,6 +69,7 @@ attempts (
 #: What a store of release 46dd17f lacks.
 _ADDITIONS = (
     "ALTER TABLE jobs ADD COLUMN error TEXT",
+    "ALTER TABLE runs ADD COLUMN held INTEGER",
     f"CREATE TABLE {_ATTEMPTS}",
     # A trigger also runs when that release, which knows nothing of attempts, prunes a job.
     "CREATE TRIGGER prune_attempts AFTER DELETE ON jobs "

@@ -22,8 +22,8 @@ class MemorySample(NamedTuple):
 
 def add(db: Database, sample: MemorySample) -> None:
     job, arguments = _hashes(sample.identity)
-    fields = {"job": job, "arguments": arguments, "ended": time.time()}
-    db.insert("runs", fields | sample.run._asdict())
+    run = sample.run._replace(arguments=arguments)
+    db.insert("runs", {"job": job, "ended": time.time(), **run._asdict()})
 
 
 def save_now(sample: MemorySample) -> None:
@@ -36,10 +36,9 @@ def of_job(db: Database, identity: Identity) -> tuple[list[Run], list[Run]]:
     """Returns the job's runs with these very arguments, and all its runs; the newest first."""
 
     def newest(column: str, value: str) -> list[Run]:
-        query = (
-            f"SELECT outcome, budget, peak FROM runs WHERE {column} = ? ORDER BY id DESC LIMIT ?"
-        )
-        return [Run(*row) for row in db.execute(query, value, _MOST_READ)]
+        # A store that only release 46dd17f has written has fewer columns.
+        query = f"SELECT * FROM runs WHERE {column} = ? ORDER BY id DESC LIMIT ?"
+        return [Run._make(map(row.get, Run._fields)) for row in db.select(query, value, _MOST_READ)]
 
     job, arguments = _hashes(identity)
     return newest("arguments", arguments), newest("job", job)

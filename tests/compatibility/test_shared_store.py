@@ -246,3 +246,14 @@ def test_one_uses_the_sizes_that_the_other_has_learned(lab, view, one, other, do
     # With new arguments it gets what the job has needed at most, and otherwise what these did.
     assert 8 * GiB < unseen["memory"] < 16 * GiB
     assert GiB < seen["memory"] < 4 * GiB
+
+
+@slow
+def test_the_releases_runner_leaves_a_size_with_a_plus_to_todays(lab, released, today):
+    holder = lab.colleague()
+    [newer] = today.submit("--mem", "2G+", "true")
+    kill_the_queue(lab)
+    holder.kill()
+    [older] = released.submit("true")
+    wait_for_states(lab, {newer: "queued", older: "done"})
+    output(today, "wait")

@@ -2,7 +2,7 @@
 
 import itertools
 
-from hypothesis import settings, strategies as st
+from hypothesis import Phase, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpusession._core import queue
@@ -86,7 +86,8 @@ class Server(RuleBasedStateMachine):
             u: Part(b, use.get(u, 0), verdict.rooms[u].outsiders) for u, b in verdict.grant.items()
         }
         since = old.since if old else now
-        lease = Lease(id, waiter.holder, parts, want.size, since, now, low=want.low)
+        size = verdict.size_for(want)
+        lease = Lease(id, waiter.holder, parts, size, since, now, low=want.low)
         self.leases[id] = lease._replace(limits=want.limits)
         for later in queue.sent_back(list(self.waiters.values()), waiter):
             self.waiters[later.id] = later._replace(turn=now)
@@ -95,10 +96,11 @@ class Server(RuleBasedStateMachine):
         assert set(parts) <= set(want.gpus)
         for uuid, part in parts.items():  # Promise 1.
             assert self.committed(uuid) <= max(CAPACITY[uuid], before[uuid])
-            assert want.size.nbytes in (None, part.budget)
+            assert size.nbytes in (None, part.budget)
+            assert want.least <= part.budget <= (want.size.nbytes or CAPACITY[uuid])
             company = [e for e in self.leases.values() if uuid in e.parts and e.id != id]
             assert not any(other.size.whole for other in company)
-            assert not (want.size.whole and (company or self.outsiders[uuid]))
+            assert not (size.whole and (company or self.outsiders[uuid]))
             if want.limits:
                 ours = [e.parts[uuid].budget for e in company if e.limits == want.limits]
                 assert sum(ours) + part.budget <= CAPACITY[uuid] // 2
@@ -115,12 +117,15 @@ class Server(RuleBasedStateMachine):
         policy=st.sampled_from(["spread", "pack", "order"]),
         low=st.booleans(),
         has_shards=st.booleans(),
+        takes_less=st.sampled_from([None, None, "at once", "if no lease is in the way"]),
     )
-    def arrive(self, user, size, gpus, count, policy, low, has_shards):
+    def arrive(self, user, size, gpus, count, policy, low, has_shards, takes_less):
         want = Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low)
         if has_shards and size in SMALL:
             half = (Limit(uuid, Size(share=0.5), f"job {user}") for uuid in CAPACITY)
             want = want._replace(limits=tuple(half))
+        if takes_less and size.share is None:
+            want = want._replace(least=GiB, waits_for_leases=takes_less != "at once")
         self.join(user, want)
 
     @rule(which=PICK)
@@ -270,7 +275,10 @@ class Server(RuleBasedStateMachine):
 
 
 TestServer = Server.TestCase
-TestServer.settings = settings(max_examples=150, stateful_step_count=40)
+# To shrink a failing history would take many minutes.
+TestServer.settings = settings(
+    max_examples=150, stateful_step_count=40, phases=[Phase.generate], report_multiple_bugs=False
+)
 
 
 def blind_card(used, *, measured, now):

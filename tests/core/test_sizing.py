@@ -5,7 +5,7 @@ from hypothesis import given, strategies as st
 
 from gpusession._core import sizing
 from gpusession._core.sizes import GiB, MiB, allowance
-from gpusession._core.sizing import HighWater, Run, estimate, peak_of, with_margin
+from gpusession._core.sizing import HighWater, Run, estimate, peak_of, size_after, with_margin
 
 peaks = st.integers(500 * MiB, 80 * GiB)
 runs = st.builds(
@@ -76,3 +76,35 @@ def test_a_peak_is_what_was_needed(samples, marks, peak):
     samples = [{("a", pid): used * GiB for pid, used in sample.items()} for sample in samples]
     marks = [HighWater("a", pid, used * GiB, pool * GiB) for pid, (used, pool) in marks.items()]
     assert peak_of(samples, marks) == peak * GiB
+
+
+@given(st.integers(0, 60 * GiB), st.floats(1, 3), st.integers(384 * MiB, 900 * MiB))
+def test_a_pool_that_was_not_mostly_cache_fits_again_and_the_budget_stays_close(
+    data, slack, context
+):
+    pool = int(data * slack)
+    budget = size_after(Run("done", 200 * GiB, data + context, pool + context))
+    assert budget <= 1.5 * (data + context) + GiB
+    if slack < 1.4:
+        assert pool <= budget - allowance(budget)
+
+
+def test_a_budget_that_a_pool_has_filled_does_not_creep_up():
+    budget = 9 * GiB
+    assert size_after(Run("done", budget, 13 * GiB // 2, budget - 300 * MiB)) == budget
+
+
+def test_a_run_that_no_card_could_hold_says_nothing_about_other_arguments():
+    attempts = [Run("out_of_memory", n * GiB, n * GiB, arguments="huge") for n in (24, 12, 6)]
+    success = Run("done", 24 * GiB, 2 * GiB, arguments="small")
+    assert estimate([], [*attempts, success], most=24 * GiB).nbytes == with_margin(2 * GiB)
+    assert estimate(attempts, [*attempts, success], most=24 * GiB).nbytes > 24 * GiB
+    assert estimate([], [*attempts[1:], success], most=24 * GiB).nbytes == 24 * GiB
+
+
+@given(histories, peaks)
+def test_a_floor_is_never_undercut_and_takes_the_place_of_a_whole_gpu(history, floor):
+    known = estimate([run for run, same in history if same], [run for run, _ in history])
+    found = sizing.at_least(floor, known)
+    assert not found.whole
+    assert floor <= found.least <= found.nbytes
