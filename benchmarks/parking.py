@@ -91,7 +91,6 @@ def time_to_give_way(lab):
     seconds = timed(lambda: urgent("dev = acquire(timeout=60)"))
     urgent("dev.release()")
     assert notebook("shell.run_cell('int(kept.min())').result") == 1
-    report("measured", notebook("gpusession.__file__"))
     return seconds
 
 
