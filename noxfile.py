@@ -86,9 +86,13 @@ for version in nox.project.python_versions(PROJECT):
                 "tests/claim/test_children.py",
                 "tests/claim/test_nesting.py",
                 "tests/jobs/test_executor.py",
+                "tests/jobs/test_sending.py",
+                "tests/jobs/test_setup.py",
                 "tests/jobs/test_submit.py",
             ]
             pytest(session, "-n", "3", *files, python=home / "bin/python")
+            standard = "tests/jobs/test_standard_executor.py"
+            pytest(session, "-m", "slow", standard, python=home / "bin/python")
 
 
 @nox.session(tags=["heavy"])
@@ -102,7 +106,11 @@ def tensorflow(session):
 def frameworks(session):
     """PyTorch's allocator on the stand-in driver, which needs a CUDA 13 build; JAX and CuPy."""
     install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x", "transformers")
-    files = ["tests/frameworks/test_torch.py", "tests/frameworks/test_jax_and_cupy.py"]
+    files = [
+        "tests/frameworks/test_torch.py",
+        "tests/frameworks/test_jax_and_cupy.py",
+        "tests/frameworks/test_sweeps.py",
+    ]
     pytest(session, "-n", "2", *files, "tests/test_standin.py")
 
 

@@ -1,23 +1,27 @@
 """32 short tasks, 8 at once, on one real GPU. Each time runs from making the pool to its end.
 
-python benchmarks/warm_starts.py [FRAMEWORK ...]
+python benchmarks/warm_starts.py [--all-pools] [FRAMEWORK ...]
+
+It compares warm starts with kept workers, for PyTorch and JAX. Cold starts take minutes more.
 """
 
+import argparse
 import statistics
-import sys
 from pathlib import Path
 
 from testbed.timing import lab_on_first_gpu, report
 
 IMPORT = f"""
 sys.path.append({str(Path(__file__).resolve().parent)!r})
-import concurrent.futures, loky, multiprocessing, short_tasks
+import concurrent.futures, multiprocessing, short_tasks
 """
 POOLS = {
     "ProcessPoolExecutor, which keeps its workers": (
         "concurrent.futures.ProcessPoolExecutor(8, multiprocessing.get_context('fork'))"
     ),
     "Executor with preload": "gpusession.Executor(0.1, max_workers=8, preload=[framework])",
+}
+OTHER_POOLS = {
     "loky, which keeps its workers": "loky.get_reusable_executor(8)",
     "Executor": "gpusession.Executor(0.1, max_workers=8)",
 }
@@ -29,11 +33,13 @@ start, time.time(), spans
 """
 
 
-def compare(lab, framework):
+def compare(lab, framework, pools):
     kept = None
-    for name, pool in POOLS.items():
+    for name, pool in pools.items():
         # Without a cap, the first of JAX's workers would take most of the GPU.
         job = lab.process(XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        if pool.startswith("loky"):
+            job("import loky")
         start, end, spans = job(IMPORT + SWEEP.format(framework, pool))
         assert "preload is not used" not in job.said, job.said
         job.kill()
@@ -47,8 +53,13 @@ def compare(lab, framework):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frameworks", nargs="*", default=["torch", "jax"], help="also: cupy")
+    parser.add_argument("--all-pools", action="store_true", help="add loky and cold starts")
+    options = parser.parse_args()
+    pools = POOLS | OTHER_POOLS if options.all_pools else POOLS
     with lab_on_first_gpu() as lab:
-        for framework in sys.argv[1:] or ("torch", "jax", "cupy"):
+        for framework in options.frameworks:
             (first := lab.process())(IMPORT + f"short_tasks.run({framework!r})")  # It fills caches.
             first.kill()
-            compare(lab, framework)
+            compare(lab, framework, pools)

@@ -54,7 +54,7 @@ class Dispatcher:
     ) -> None:
         self._request, self._max_workers, self._limits = request, max_workers, limits
         self._shows_progress, self._preload = progress, preload
-        self._is_closed = self._is_aborted = False
+        self.is_closed = self._is_aborted = False
         self._lock = threading.RLock()
         self._pending: deque[Task] = deque()
         self._submitted = 0
@@ -103,7 +103,7 @@ class Dispatcher:
     def close(self) -> None:
         """Notes that no more tasks will come, so that the fork server can end with the last one."""
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             if self._server and self._wakeup is None:
                 self._server.close()
 
@@ -291,7 +291,7 @@ class Dispatcher:
             task.too_little, task.deadline = outcome.too_little, math.inf
             self._queue_again(task)
         else:
-            self._settler.settle([task.future], outcome)
+            self._settler.settle([task.take_future()], outcome)
 
     def _queue_again(self, task: Task) -> None:
         with self._lock:
@@ -352,7 +352,7 @@ class Dispatcher:
             if self._pending or self._waiting or self._running or is_settling:
                 return False
             self._thread.retire()
-            if self._server and self._is_closed:
+            if self._server and self.is_closed:
                 self._server.close()
             for fd in self._wakeup or ():
                 os.close(fd)

@@ -7,6 +7,7 @@ import concurrent.futures
 import importlib.util
 import math
 import os
+import pickle
 import sys
 import threading
 import time
@@ -25,12 +26,15 @@ from .._core.durations import parse_duration
 from .._core.request import parse_count, parse_max_time, parse_request
 from .._launch.attempt import Limits
 from ..errors import IncompatibleError, InvalidRequestError
+from . import output
 from .dispatcher import Dispatcher
 from .futures import TaskFuture
 from .messages import ProcessSettings
 from .naming import Alias, identity_of_call, name_of
 from .pickling import Packer
 from .sending.picklers import TaskPickler
+from .setup import snapshot
+from .setup.log_records import RecordReceiver
 from .task import Task
 
 P = ParamSpec("P")
@@ -43,10 +47,11 @@ _dispatchers: weakref.WeakKeyDictionary[Dispatcher, int] = weakref.WeakKeyDictio
 class Executor(concurrent.futures.Executor):
     """Runs each task in a fresh process under its own lease, as many at once as fit.
 
-    A task runs with its arguments, the environment and the current folder as they were at
-    `submit`. It reaches its session through `gpusession.current`, and can be cancelled until its
-    lease is granted. With ``mem="auto"``, a task that runs out of memory is run again with more.
-    The other arguments mean what they do in `acquire`.
+    A task runs with its arguments, the environment, the current folder, logging, warning filters
+    and the frameworks' settings as they were at `submit`. It reaches its session through
+    `gpusession.current`, and can be cancelled until its lease is granted. With ``mem="auto"``, a
+    task that runs out of memory is run again with more. The other arguments mean what they do in
+    `acquire`.
 
     Args:
         max_workers: The most tasks at one time. With None, only the GPUs limit it.
@@ -56,6 +61,8 @@ class Executor(concurrent.futures.Executor):
         progress: Show a progress bar on stderr.
         preload: Modules, such as ``["torch"]``, that are imported once and not in every task.
             They see the environment and the folder of the first `submit`.
+        initializer: It is called with *initargs* in each task's process, under the lease, before
+            the task. If it raises, that task fails.
     """
 
     def __init__(
@@ -76,6 +83,8 @@ class Executor(concurrent.futures.Executor):
         max_time: float | str | None = None,
         progress: bool = False,
         preload: Iterable[str] | str | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
     ) -> None:
         if os.name == "nt":  # Its workers are tied to their parent by pipes and process groups.
             raise IncompatibleError(
@@ -97,10 +106,11 @@ class Executor(concurrent.futures.Executor):
             model=model,
         )
         check_installed(request)
+        self._initializer, self._initargs = _parse_initializer(initializer, initargs)
         self._timeout = math.inf if request.timeout is None else request.timeout
         self._dispatcher = Dispatcher(
             request,
-            sys.maxsize if max_workers is None else parse_count("max_workers", max_workers),
+            _parse_max_workers(max_workers),
             Limits(parse_max_time(max_time)),
             progress=progress,
             preload=_parse_preload(preload),
@@ -109,18 +119,22 @@ class Executor(concurrent.futures.Executor):
         _dispatchers[self._dispatcher] = os.getpid()
         self._request, self._packer = request, Packer(TaskPickler)
         self._settings: ProcessSettings | None = None
+        self._setup = b""
         self._callbacks = threading.RLock()
-        self._closed = False
 
     @override
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self._closed:
+        if self._dispatcher.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         if _dispatchers[self._dispatcher] != os.getpid():
             raise RuntimeError("an Executor cannot be used in a forked child; make one there")
         future: Future[T] = TaskFuture(self._callbacks)
+        function: Callable[..., Any] = fn
+        if self._initializer:
+            function = snapshot.Initialized(self._initializer, self._initargs, fn)
         try:
-            call = self._packer.pack(fn, args, kwargs)
+            call = self._packer.pack(function, args, kwargs)
+            setup, destinations = self._take_setup()
         except Exception as error:
             future.set_exception(error)
             return future
@@ -131,14 +145,30 @@ class Executor(concurrent.futures.Executor):
         if self._settings == now:
             now = self._settings  # A thousand tasks need only one copy.
         self._settings = now
-        Future.add_done_callback(future, lambda _: self._dispatcher.wake())
+        Future.add_done_callback(future, self._notice_cancel)
         deadline = time.monotonic() + self._timeout
         known = (fn.function, fn.arguments) if isinstance(fn, Alias) else (fn, (args, kwargs))
         identity = identity_of_call(self._request, now.folder, *known)
         name = name_of(known[0])
         label = self._request.label or name
-        self._dispatcher.add(Task(future, name, label, identity, call, now, deadline))
+        self._dispatcher.add(
+            Task(future, name, label, identity, call, now, setup, destinations, deadline)
+        )
         return future
+
+    def _take_setup(self) -> tuple[bytes, dict[str, output.Destination]]:
+        setup, staying_handlers = snapshot.take()
+        if (pickled := pickle.dumps(setup)) == (latest := self._setup):
+            pickled = latest  # A thousand tasks need only one copy.
+        self._setup = pickled
+        destinations = output.replaced_streams()
+        if staying_handlers:
+            destinations[output.LOG] = RecordReceiver(staying_handlers)
+        return pickled, destinations
+
+    def _notice_cancel(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            self._dispatcher.wake()
 
     @override
     def map(
@@ -157,7 +187,6 @@ class Executor(concurrent.futures.Executor):
     @override
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard library. Ctrl-C while it waits ends the running tasks."""
-        self._closed = True
         self._dispatcher.close()
         if cancel_futures:
             self._dispatcher.cancel_all()
@@ -171,9 +200,32 @@ class Executor(concurrent.futures.Executor):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._closed = True
         self._dispatcher.close()
         _wait_for(self._dispatcher, abort=isinstance(error, KeyboardInterrupt))
+
+
+def _parse_max_workers(value: object) -> int:
+    if value is None:
+        return sys.maxsize
+    if isinstance(value, int) and value < 1:  # In the words of the standard executors.
+        raise InvalidRequestError(f"max_workers must be greater than 0, but it is {value}.")
+    return parse_count("max_workers", value)
+
+
+def _parse_initializer(
+    initializer: Callable[..., object] | None, initargs: Iterable[Any]
+) -> tuple[Callable[..., object] | None, tuple[Any, ...]]:
+    if initializer is not None and not callable(initializer):
+        raise InvalidRequestError(
+            f"initializer is {initializer!r}, which cannot be called.",
+            fix="Give the function itself, and its arguments as initargs.",
+        )
+    if isinstance(initargs, (str, bytes)) or not isinstance(initargs, Iterable):
+        raise InvalidRequestError(
+            f"initargs is {initargs!r}, which is not a tuple of arguments.",
+            fix="For one argument, write initargs=(value,).",
+        )
+    return initializer, tuple(initargs)
 
 
 def _parse_preload(value: object) -> list[str]:
@@ -211,3 +263,5 @@ def _finish_at_exit() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for dispatcher in list(_dispatchers):
         _wait_for(dispatcher, abort=interrupted)
+        if _dispatchers[dispatcher] == os.getpid():
+            dispatcher.close()

@@ -2,10 +2,10 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from typing_extensions import override
@@ -61,12 +61,14 @@ class Settler:
 
     def settle(self, futures: Sequence[Future[Any]], outcome: Callable[[], Any]) -> None:
         """Gives each future what *outcome* returns or raises. It does not wait for that."""
+        # Each is taken out in its turn, so that no thread keeps a result that the user has dropped.
+        unsettled = deque(futures)
 
         def settle_in_order() -> None:
-            for future in futures:
-                self._start(partial(self._settle, future, outcome), wait=1)
+            for _ in range(len(unsettled)):
+                self._start(lambda: self._settle(unsettled.popleft(), outcome), wait=1)
 
-        if futures:
+        if unsettled:
             self._start(settle_in_order, wait=0)
 
     def _start(self, work: Callable[[], None], wait: float) -> None:

@@ -76,6 +76,12 @@ class Call:
     with_channel: bool = False
     #: The path of the task's token, which marks its processes and takes their reports.
     token: str | None = None
+    #: The pickled `Setup` of the script.
+    setup: bytes | None = None
+    #: The names of the pipes for output, whose descriptors follow this message.
+    pipes: Sequence[str] = ()
+    #: The folder in which the sweep's JAX tasks share their compilations.
+    compilation_cache: str | None = None
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """One task of an `Executor`, from its `submit` to its last attempt."""
 
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from .._core.request import Identity
 from .._store.recorder import Recorder
 from .._store.transitions import NewJob
 from .messages import ProcessSettings
+from .output import Destination
 from .pickling import Chunk
 from .worker import Worker
 
@@ -22,6 +24,9 @@ class Task:
     identity: Identity
     call: list[Chunk]
     settings: ProcessSettings
+    #: The script's pickled `Setup`, and where output goes that the worker cannot write itself.
+    setup: bytes
+    output: Mapping[str, Destination]
     #: When its wait for a GPU is over, by the monotonic clock.
     deadline: float
     submitted: float = field(default_factory=time.time)
@@ -49,6 +54,11 @@ class Task:
             return False
         self.has_begun = self.has_begun or self.future.set_running_or_notify_cancel()
         return self.has_begun
+
+    def take_future(self) -> Future[Any]:
+        """A task that has ended may be remembered for a while, and must not keep its result."""
+        future, self.future = self.future, Future()
+        return future
 
     def take_worker(self) -> Worker | None:
         worker, self.worker = self.worker, None

@@ -41,8 +41,9 @@ class TaskAttempt:
         """Sends the call. Returns False if `gpusession cancel` has come first."""
 
         def send_call() -> int:
-            token = self.task.recorder.token
-            self.worker.call(self.task.call, token=token.path if token else None)
+            task, token = self.task, self.task.recorder.token
+            path = token.path if token else None
+            self.worker.call(task.call, token=path, setup=task.setup, output=task.output)
             return self.worker.child.pid
 
         return self.attempt.start(send_call, pid=self.worker.child.pid)

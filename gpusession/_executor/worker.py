@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from .._core.lifecycle import describe_code
@@ -16,6 +16,7 @@ from .._os.channel import Channel
 from ..errors import GpuSessionError
 from . import lifeline
 from .messages import Call, ProcessSettings, Refused, Result, SharedFile, Start
+from .output import Destination, Relay
 from .pickling import Chunk
 from .preload.fork_server import ForkedWorker, ForkServer
 
@@ -35,6 +36,8 @@ class Worker:
         self.result: Result | None = None
         self._has_raised = False
         self._content: bytes | None = None
+        self._relays: dict[str, Relay] = {}
+        self._compilation_cache: str | None = None
         # A server may die just after its fork. That worker has the first descriptors, and ends when
         # they are closed, so the one that starts cold in its place needs new ones.
         if server is None or not self._start(server):
@@ -53,6 +56,7 @@ class Worker:
                 self.child, self.channel = Child(started.process, leads_group=True), started.channel
             elif forked := server.fork(fds, self._settings):
                 self.child, self.channel = forked, forked.channel
+                self._compilation_cache = server.compilation_cache
             else:
                 return False
             ours.callback(self.channel.close)
@@ -64,10 +68,22 @@ class Worker:
         self.channel.send(Start(request, folder, path, argv, os.getpid()))
 
     def call(
-        self, chunks: Iterable[Chunk], *, with_channel: bool = False, token: str | None = None
+        self,
+        chunks: Iterable[Chunk],
+        *,
+        with_channel: bool = False,
+        token: str | None = None,
+        setup: bytes | None = None,
+        output: Mapping[str, Destination] | None = None,
     ) -> None:
         self._file.put(chunk.data for chunk in chunks)
-        self.channel.send(Call(with_channel, token))
+        for name, destination in (output or {}).items():
+            with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
+                self._relays[name] = Relay(destination)
+        call = Call(with_channel, token, setup, list(self._relays), self._compilation_cache)
+        self.channel.send(call, [relay.writing.fd for relay in self._relays.values()])
+        for relay in self._relays.values():
+            relay.writing.close()
 
     def receive(self) -> object:
         message = self.channel.receive()
@@ -94,6 +110,8 @@ class Worker:
 
     def outcome(self) -> Any:
         """After `end`, returns what the call returned. Raises what it raised, or what killed it."""
+        for relay in self._relays.values():
+            relay.finish()
         pid = self.child.pid
         if self._content is None:
             how = describe_code(self.child.wait(0))

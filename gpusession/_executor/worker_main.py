@@ -4,15 +4,16 @@ Packages that a task might also use are imported only once the launcher's `sys.p
 """
 
 import faulthandler
+import functools
 import os
 import pickle
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._boot import _gpusession_tracing as tracing
 from .._boot._gpusession_reports import JOB_VARIABLE
@@ -30,9 +31,11 @@ from .._os.channel import Channel
 from .._os.files import current_folder
 from .._store import memory_samples
 from ..errors import GpuSessionError
+from . import output
 from .import_costs import ImportTimer
 from .lifeline import die_with_launcher
 from .messages import Call, GaveBack, Ready, Refused, Result, SharedFile, Start, Waiting
+from .preload import compilation_cache
 
 _FEWER_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 
@@ -119,21 +122,38 @@ def _ask_for_fewer_queues(lease: Lease) -> None:
         os.environ.update(_FEWER_QUEUES)
 
 
-def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None) -> None:
+def _prepare(call: Call, channel: Channel, file: SharedFile) -> Callable[[], Any]:
+    """Makes this process like the script's, and returns the function with its arguments."""
     from . import pickling
     from .sending.children import send_definitions_to_children
+
+    fds = channel.receive_descriptors() if call.pipes else []
+    pipes = dict(zip(call.pipes, fds, strict=True))
+    output.connect(pipes)
+    setup = pickle.loads(call.setup) if call.setup else None
+    if setup:
+        send_definitions_to_children()
+        setup.apply_before_imports()
+    function, args, kwargs = pickling.unpack(file.take())
+    if setup:
+        setup.apply_after_imports(pipes.get(output.LOG))
+    if call.compilation_cache:
+        compilation_cache.use(call.compilation_cache)
+    if call.with_channel:
+        args.insert(0, channel)
+    return functools.partial(function, *args, **kwargs)
+
+
+def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None) -> None:
     from .sending.picklers import ResultPickler
 
-    send_definitions_to_children()
     if call.token:
         os.environ[JOB_VARIABLE] = call.token
     pid, began, timer = os.getpid(), time.monotonic(), ImportTimer()
     failure = None
     try:
-        function, args, kwargs = pickling.unpack(file.take())
-        if call.with_channel:
-            args.insert(0, channel)
-        content = ResultPickler.dumps(function(*args, **kwargs), "the task's result")
+        task = _prepare(call, channel, file)
+        content = ResultPickler.dumps(task(), "the task's result")
     except BaseException as error:
         if os.getpid() != pid:  # A child that the task forked, on its way out.
             raise

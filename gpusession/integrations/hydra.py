@@ -27,7 +27,7 @@ from .._claim.endings import ending_of, exit_code_of
 from .._claim.process import PROCESS
 from .._executor.executor import Executor
 from .._executor.naming import Alias
-from . import _preferences as preferences
+from .._executor.setup.libraries import imported_frameworks
 from ._remote import dumps_for_launcher
 
 __all__: list[str] = []
@@ -51,9 +51,8 @@ class Sweep:
         os.makedirs(str(self._config.hydra.sweep.dir), exist_ok=True)
         _log.info(f"Launching {len(batch)} jobs with gpusession, as many at once as fit")
         configs = [self._compose(overrides, n) for n, overrides in enumerate(batch, first_number)]
-        settings = preferences.of_caller()
-        pools = [self._pool_for(config, frameworks=list(settings)) for config in configs]
-        shared = self._context, self._function, Singleton.get_state(), settings
+        pools = [self._pool_for(config, imported_frameworks()) for config in configs]
+        shared = self._context, self._function, Singleton.get_state()
         with ExitStack() as on_error:
             for pool in self._pools.values():
                 on_error.enter_context(pool)  # At Ctrl-C, this ends the jobs.
@@ -94,12 +93,10 @@ def _run(
     context: HydraContext,
     function: TaskFunction,
     state: object,
-    settings: preferences.Preferences,
     config: DictConfig,
 ) -> bytes:
     Singleton.set_state(state)
     setup_globals()
-    preferences.adopt(settings)
     job = run_job(
         task_function=_with_clean_exit_as_success(function),
         config=config,

@@ -27,10 +27,11 @@ from .._core.durations import parse_duration
 from .._core.request import parse_count
 from .._executor.executor import Executor
 from .._executor.naming import Alias
+from .._executor.setup.libraries import imported_frameworks
 from .._executor.worker import RemoteTraceback
 from .._os.channel import Channel
 from ..errors import GpuSessionError, InvalidRequestError
-from . import _preferences as preferences, _remote as remote
+from . import _remote as remote
 from ._remote import Pickled, Remote
 from ._termination import DeferredTermination
 
@@ -75,7 +76,7 @@ def optimize(
         )
     count = math.inf if n_trials is None else n_trials and parse_count("n_trials", n_trials)
     seconds = math.inf if timeout is None else parse_duration("timeout", timeout)
-    options.setdefault("preload", [*preferences.of_caller(), __name__])
+    options.setdefault("preload", [*imported_frameworks(), __name__])
     settings = {
         "catch": (_Crash, *(catch if isinstance(catch, Iterable) else [catch])),
         "callbacks": list(callbacks or ()),
@@ -124,7 +125,6 @@ class _Search:
 
     def run(self, pool: Executor, count: float) -> None:
         pickled = remote.dumps(self._objective, {"study": self._study})
-        settings = preferences.of_caller()
         numbers = itertools.takewhile(lambda n: n < count, itertools.count())
         with ExitStack() as stack:
             termination = stack.enter_context(DeferredTermination())
@@ -141,7 +141,7 @@ class _Search:
                 waiting = sum(slot.thread is None for slot in self._slots.values())
                 wanted = 0 if self._is_over else _AHEAD - waiting
                 for number in itertools.islice(numbers, wanted):
-                    run = functools.partial(_run_trial, pickled, settings, address, number)
+                    run = functools.partial(_run_trial, pickled, address, number)
                     self._slots[number] = _Slot(
                         pool.submit(Alias(run, self._objective, address + str(number)))
                     )
@@ -265,9 +265,7 @@ class _RemoteTrial(Remote):
         return optuna.trial.FixedTrial, (self.params, self.number)
 
 
-def _run_trial(
-    objective: bytes, settings: preferences.Preferences, address: str, number: int
-) -> None:
+def _run_trial(objective: bytes, address: str, number: int) -> None:
     try:
         channel = Remote.connect(address)
     except OSError:  # The study has ended.
@@ -275,7 +273,6 @@ def _run_trial(
     channel.send(number)
     if not isinstance(channel.receive(), int):
         return
-    preferences.adopt(settings)
     try:
         value = pickle.loads(objective)(_RemoteTrial("trial"))
         outcome = list(map(_plain, value)) if isinstance(value, Sequence) else _plain(value)

@@ -452,7 +452,7 @@ def test_a_warm_start_has_the_engines_of_cudnn_loaded(lab):
 
 
 def test_its_settings_can_be_carried_to_a_task(lab):
-    start = IMPORT + "from gpusession.integrations import _preferences as preferences\n"
+    start = IMPORT + "from gpusession._executor.setup import libraries as preferences\n"
     script, task = lab.process(), lab.holder("'4GiB'")
     settings = script(f"""{start}
 torch.set_default_dtype(torch.float64), torch.set_float32_matmul_precision("medium")

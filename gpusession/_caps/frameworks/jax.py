@@ -24,7 +24,15 @@ _PREFERENCES = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
     "jax_debug_nans",
+    "jax_debug_infs",
+    "jax_disable_jit",
     "jax_numpy_rank_promotion",
+    "jax_numpy_dtype_promotion",
+    "jax_enable_compilation_cache",
+    "jax_compilation_cache_dir",
+    "jax_compilation_cache_max_size",
+    "jax_persistent_cache_min_compile_time_secs",
+    "jax_persistent_cache_min_entry_size_bytes",
 )
 
 
@@ -75,7 +83,7 @@ class Jax(Adapter):
 
     def preferences(self) -> dict[str, Any]:
         values = importlib.import_module("jax").config.values
-        return {name: values[name] for name in _PREFERENCES if name in values}
+        return {name: values[name] for name in _PREFERENCES if values.get(name) is not None}
 
     def set_preference(self, name: str, value: Any) -> None:
         importlib.import_module("jax").config.update(name, value)

@@ -6,6 +6,7 @@ The setter would itself start CUDA, so it is queued with PyTorch's own deferred 
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import re
@@ -19,6 +20,26 @@ from ..adapter import Adapter, Cap, mark_sharing, warm_block
 #: The least total that is reported beside the free memory. transformers takes 1.2 GiB off that
 #: total and allocates the rest, so it cannot load a model on a GPU that seems to be smaller.
 _LEAST_TOTAL = 1230 * 2**20
+#: Settings under ``torch.backends``. Each comes before those that setting it can change.
+_BACKEND_SETTINGS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "mkldnn.enabled",
+    "fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+    "mkldnn.rnn.fp32_precision",
+)
+_ATTENTION_KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
 
 
 class Torch(Adapter):
@@ -110,9 +131,16 @@ class Torch(Adapter):
         )
         with suppress(RuntimeError):  # It refuses after a script has used the newer settings.
             found["set_float32_matmul_precision"] = torch.get_float32_matmul_precision()
-        for name in ("benchmark", "deterministic", "allow_tf32"):
-            with suppress(RuntimeError):
-                found[name] = getattr(torch.backends.cudnn, name)
+        for name in _BACKEND_SETTINGS:
+            # Not every release has each. Some refuse an unknown name with an assertion.
+            with suppress(AssertionError, AttributeError, RuntimeError):
+                found[name] = functools.reduce(getattr, name.split("."), torch.backends)
+        for name in _ATTENTION_KERNELS:
+            with suppress(AttributeError):
+                found[name] = getattr(torch.backends.cuda, f"{name}_enabled")()
+        found["set_anomaly_enabled"] = torch.is_anomaly_enabled()
+        with suppress(AttributeError):  # `get_default_device` would start CUDA.
+            found["set_default_device"] = str(torch._GLOBAL_DEVICE_CONTEXT.device_context.device)
         return found
 
     def set_preference(self, name: str, value: Any) -> None:
@@ -121,10 +149,13 @@ class Torch(Adapter):
             torch.set_default_dtype(getattr(torch, value))
         elif name == "use_deterministic_algorithms":
             torch.use_deterministic_algorithms(value[0], warn_only=value[1])
-        elif name == "set_float32_matmul_precision":
-            torch.set_float32_matmul_precision(value)
+        elif name in _BACKEND_SETTINGS:
+            *owners, attribute = name.split(".")
+            setattr(functools.reduce(getattr, owners, torch.backends), attribute, value)
+        elif name in _ATTENTION_KERNELS:
+            getattr(torch.backends.cuda, f"enable_{name}")(value)
         else:
-            setattr(torch.backends.cudnn, name, value)
+            getattr(torch, name)(value)
 
     def on_host(self, thing: Any) -> Any:
         is_tensor = type(thing) is self.module.Tensor  # A parameter is pickled through one.

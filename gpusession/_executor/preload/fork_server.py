@@ -16,6 +16,7 @@ from ..._os.native import system
 from ..._os.process_tree import ProcessTree
 from .. import lifeline
 from ..messages import ProcessSettings
+from .compilation_cache import CompilationCache
 from .messages import Fork, Loaded, Preload, Reap
 
 
@@ -26,6 +27,7 @@ class ForkServer:
     def __init__(self, modules: Sequence[str], settings: ProcessSettings) -> None:
         self.is_loading = False
         self._child: Child | None = None
+        self._cache: CompilationCache | None = None
         self._launcher = os.getpid()
         if sys.platform != "linux":
             self._give_up("a fork is safe only on Linux")
@@ -49,6 +51,13 @@ class ForkServer:
             self._report_death()
         elif message.obstacle:
             self._give_up(message.obstacle)
+        elif message.has_jax:
+            with suppress(OSError):  # With no room for a folder, each task compiles for itself.
+                self._cache = CompilationCache()
+
+    @property
+    def compilation_cache(self) -> str | None:
+        return self._cache.path if self._cache else None
 
     def fork(self, fds: Sequence[int], settings: ProcessSettings) -> "ForkedWorker | None":
         """Returns None if this worker has to start cold. *fds* are as for `helper.start`."""
@@ -76,6 +85,8 @@ class ForkServer:
             if child.wait(timeout) is None:
                 system.kill_group(child.pid)  # Its workers have groups of their own.
             child.wait(None)
+            if self._cache:
+                self._cache.remove()
         self._lifeline.close()
 
     def _ask(self, message: Fork | Reap, fds: Sequence[int] = ()) -> int | None:

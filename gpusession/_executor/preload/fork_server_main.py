@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 
 from ..._caps import driver
 from ..._caps.frameworks import ADAPTERS
+from ..._caps.import_hook import real_module
 from ..._os.channel import Channel
 from .. import worker_main
 from ..lifeline import die_with_launcher
@@ -30,6 +31,7 @@ _OURS = (
     "platformdirs",
     "gpusession._executor.pickling",
     "gpusession._executor.sending.children",
+    "gpusession._executor.setup.snapshot",
 )
 _CUDNN_PARTS = "graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"
 #: New objects between two garbage collections, during the imports.
@@ -52,7 +54,7 @@ def serve(channel_fd: str, lifeline: str) -> None:
     files = quick_exit.writable_files()
     quick_exit.flush(files)  # Or each worker would write the same again.
     gc.freeze()  # A collection in a worker would copy every page.
-    channel.send(Loaded(obstacle))
+    channel.send(Loaded(obstacle, has_jax=real_module("jax") is not None))
     while isinstance(order := channel.receive(), Fork | Reap):
         if isinstance(order, Reap):
             channel.send(os.waitstatus_to_exitcode(os.waitpid(order.pid, 0)[1]))

@@ -20,6 +20,7 @@ class Preload:
 class Loaded:
     #: Why the server must not be forked, as the end of a sentence. None if it may be.
     obstacle: str | None
+    has_jax: bool
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""What a script has set up in its process, carried to tasks that never run the top of it."""
