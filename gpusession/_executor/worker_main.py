@@ -31,11 +31,10 @@ from .._os.channel import Channel
 from .._os.files import current_folder
 from .._store import memory_samples
 from ..errors import GpuSessionError
-from . import output
+from . import compilation_cache, output
 from .import_costs import ImportTimer
 from .lifeline import die_with_launcher
 from .messages import Call, GaveBack, Ready, Refused, Result, SharedFile, Start, Waiting
-from .preload import compilation_cache
 
 _FEWER_QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1"}
 

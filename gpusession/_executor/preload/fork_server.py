@@ -15,8 +15,8 @@ from ..._os.descriptors import Descriptor
 from ..._os.native import system
 from ..._os.process_tree import ProcessTree
 from .. import lifeline
+from ..compilation_cache import CompilationCache
 from ..messages import ProcessSettings
-from .compilation_cache import CompilationCache
 from .messages import Fork, Loaded, Preload, Reap
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..._os.descriptors import Descriptor
+from .._os.descriptors import Descriptor
 
 _PREFIX = "gpusession-jax-"
 _FOLDER = "jax_compilation_cache_dir"
