@@ -159,7 +159,7 @@ def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None)
         content, failure = _pickle_error(error), error
     if os.getpid() != pid:
         return
-    result = Result(failure is not None, Ending(1 if failure else 0))
+    result = Result(failure is not None, Ending(0 if failure is None else 1))
     result.seconds, result.imports = time.monotonic() - began, timer.seconds
     for stream in (sys.stdout, sys.__stdout__):
         with suppress(BaseException):  # The task may have closed it, or put anything there.

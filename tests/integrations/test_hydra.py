@@ -38,12 +38,18 @@ def simulated(folder, monkeypatch):
     monkeypatch.setenv("GPUSESSION_STATE", str(folder / "state"))
 
 
+#: Hydra's own suites give this warning in each job, and a job has the filters of the test.
+old_working_folder = pytest.mark.filterwarnings("ignore:Future Hydra versions will no longer")
+
+
+@old_working_folder
 @pytest.mark.usefixtures("simulated")
 @pytest.mark.parametrize(("launcher_name", "overrides"), [("gpusession", [])])
 class TestLauncher(suites.LauncherTestSuite):
     pass
 
 
+@old_working_folder
 @pytest.mark.usefixtures("simulated")
 @pytest.mark.parametrize(
     ("launcher_name", "overrides"),

@@ -15,6 +15,8 @@ MODULES = {
     "WaitTests": "test_wait",
     "AsCompletedTests": "test_as_completed",
 }
+#: It expects that the first task can no longer be cancelled. Ours can, until it has its lease.
+NOT_FOR_US = {"test_cancel_futures": None}
 
 
 class GpuExecutor(gpusession.Executor):
@@ -48,7 +50,7 @@ def main(name):
     if name == "ExecutorShutdownTest":
         use_ours_in_scripts(sys.modules[tests.__module__])
     bases = tests, find("util", "ExecutorMixin"), find("util", "BaseTestCase")
-    case = type(name, bases, {"executor_type": GpuExecutor})
+    case = type(name, bases, {"executor_type": GpuExecutor, **NOT_FOR_US})
     result = unittest.TextTestRunner(verbosity=2).run(
         unittest.TestLoader().loadTestsFromTestCase(case)
     )
