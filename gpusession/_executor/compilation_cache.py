@@ -36,8 +36,8 @@ class CompilationCache:
 
 def _remove_abandoned() -> None:
     """A launcher that was killed has left its folder. A new folder may not be locked yet."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError), Descriptor(os.open, folder, os.O_RDONLY | os.O_NONBLOCK) as lock:
+    for folder in filter(os.path.isdir, Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+        with suppress(OSError), Descriptor(os.open, folder, os.O_RDONLY) as lock:
             if folder.stat().st_mtime < time.time() - 60 and not lock.is_held():
                 shutil.rmtree(folder)
 

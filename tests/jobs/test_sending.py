@@ -93,6 +93,20 @@ def test_a_result_leaves_the_scripts_classes_and_globals_as_they_are(lab):
     ) == ["1 2 True True", "3"]
 
 
+def test_a_class_can_be_chosen_by_its_name(lab):
+    assert printed_by(
+        lab,
+        """
+        import math
+        width, rows = 8, (n for n in "ab")
+        class Net: depth = 2
+        def unused(): return next(rows)
+        def task(name): return globals()[name].depth, eval("math.isqrt(2 * width)")
+        print(in_task(task, "Net"))
+        """,
+    ) == ["(2, 4)"]
+
+
 def test_open_files_are_shared(lab):
     printed_by(
         lab,

@@ -4,13 +4,14 @@ import enum
 import io
 import marshal
 import pickle
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from ..._caps import console
-from . import Reduction, refusal, script
+from . import Reduction, lookups, refusal, script
 from .enums import with_whole_members
 from .exceptions import reduce_exception
 from .files import reduce_file
@@ -84,7 +85,26 @@ class TaskPickler(_Pickler):
     def _by_value(self, thing: Any, reduction: Reduction) -> Reduction:
         if len(reduction) == 2:  # A type such as that of None has no state.
             return reduction
+        if isinstance(thing, FunctionType):
+            _, slots = reduction[2]
+            slots["__globals__"].update(self._globals_named_in_text(thing))
         return with_registrations(thing, script.with_place_in_script(thing, reduction))
+
+    def _globals_named_in_text(self, function: FunctionType) -> dict[str, object]:
+        """One that cannot be sent is left out, since the function may never ask for it."""
+        found = {}
+        for name, value in lookups.possible_globals(function):
+            with suppress(refusal.UnsendableError):
+                _Rehearsal.dumps(value, name)
+                found[name] = value
+        return found
+
+
+class _Rehearsal(TaskPickler):
+    """Finds out whether something can be sent."""
+
+    def _globals_named_in_text(self, function: FunctionType) -> dict[str, object]:
+        return {}
 
 
 class ResultPickler(_Pickler):
