@@ -8,10 +8,12 @@ from ..errors import InvalidRequestError
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+\.?\d*|\.\d+) ?([dhms]) ?"
+#: Slurm's form. It needs all three fields, since 1:30 is minutes to some and hours to others.
+_CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
 
 def parse_duration(name: str, value: object) -> float:
-    """Return the seconds in a number, or in text such as ``90s``, ``10m`` or ``1h30m``."""
+    """Return the seconds in a number, or in text such as ``90s``, ``1h30m`` or ``1:30:00``."""
     seconds = math.nan
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         seconds = float(value)
@@ -20,7 +22,7 @@ def parse_duration(name: str, value: object) -> float:
     if not seconds >= 0:
         raise InvalidRequestError(
             f"{name}={value!r} is not a length of time.",
-            fix="Give a number of seconds, or text such as '90s', '10m', '1h30m' or '2d'.",
+            fix="Give a number of seconds, or text such as '90s', '10m', '1h30m', '1:30:00' or '2d'.",
         )
     return seconds
 
@@ -40,7 +42,15 @@ def show_limit(seconds: float) -> str:
     return f"{seconds:g}s" if seconds < 60 else show_duration(seconds)
 
 
+def is_clock_form(value: object) -> bool:
+    """Return whether a length of time is written like ``1:30:00``."""
+    return isinstance(value, str) and re.fullmatch(_CLOCK, value.strip()) is not None
+
+
 def _from_text(text: str) -> float:
+    if clock := re.fullmatch(_CLOCK, text):
+        fields = zip(clock.groups("0"), _UNITS.values(), strict=True)
+        return sum(float(number) * seconds for number, seconds in fields)
     parts = re.findall(_PART, text)
     if re.fullmatch(f"(?:{_PART}){{1,4}}", text) and len({u for _, u in parts}) == len(parts):
         return sum(float(number) * _UNITS[unit] for number, unit in parts)
