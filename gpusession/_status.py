@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from . import _attention
 from ._core import accounting, queue
 from ._core.durations import show_duration
-from ._core.model import Card, Holder, Lease, Snapshot, Waiter
+from ._core.model import Card, Holder, Lease, Process, Snapshot, Waiter
 from ._core.request import describe
 from ._core.sizes import show
-from ._core.text import Table
+from ._core.text import Table, inert
 from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
+from ._os import processes
+from ._os.native import system
 from ._store import queues, unstarted_tasks
 from ._store.database import Store
 from .errors import GpuSessionError
@@ -57,6 +60,9 @@ class Outsider:
     used: int | None
     #: "compute", "display", "service", or "released" for what is left of a session.
     kind: str
+    #: Whose process it is, and its name. None where the system does not tell.
+    user: str | None = None
+    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,9 @@ class Status:
     stalled: bool = False
     #: What needs you, such as a parked job whose launcher has died, with the command that mends it.
     notices: tuple[str, ...] = ()
+    #: The machine's name, and the Unix time at which it was looked at.
+    host: str | None = None
+    time: float | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the same as plain dictionaries and lists."""
@@ -136,10 +145,16 @@ class Status:
             for g in self.gpus
             for e in g.leases
         ]
+        outsiders = [
+            (g.index, o.user, o.program, o.pid, amount(o.used), o.kind)
+            for g in self.gpus
+            for o in g.outsiders
+        ]
         waiters = [(w.user, w.label, w.pid, show_duration(w.age), w.request) for w in self.queue]
         tables = [
             Table("GPUs", ("GPU", "name", "used", "reserved", "free"), gpus),
             Table("Leases", ("GPU", "user", "label", "pid", "age", "used", "budget", ""), leases),
+            Table("Without a lease", ("GPU", "user", "program", "pid", "used", "kind"), outsiders),
             Table("Queue", ("user", "label", "pid", "age", "request"), waiters),
         ]
         notices = [Table(text, (), ()) for text in backlog(self) + warnings(self)]
@@ -197,6 +212,8 @@ def status() -> Status:
         machine.simulated,
         machine.ledger.location.path,
         machine.ledger.stuck_holder(),
+        host=socket.gethostname(),
+        time=snapshot.now,
     )
     return _with_own_jobs(found)
 
@@ -225,12 +242,12 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
         return GpuStatus(card.index, card.uuid, card.name, fault=card.fault or "it does not answer")
     reading = room.reading
     claims = sorted((t for t in room.tenants if not t.lease.released), key=lambda t: t.lease.since)
-    outsiders = [Outsider(p.pid, p.memory, p.kind) for p in reading.processes if not p.lease]
+    outsiders = [_outsider(p) for p in reading.processes if not p.lease]
     if not reading.itemised or any(t.used is None for t in room.tenants):
         # Their PIDs cannot be told from those of the leases.
         outsiders = [Outsider(None, room.outsiders, "compute" if room.busy else "display")]
     outsiders += [
-        Outsider(t.lease.holder.pid, t.used, "released")
+        _released(t.lease.holder, t.used)
         for t in room.tenants
         if t.lease.released and t.lease.holder
     ]
@@ -255,6 +272,23 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
         ),
         outsiders=tuple(o for o in outsiders if o.used != 0),
     )
+
+
+def _outsider(process: Process) -> Outsider:
+    uid = processes.owner(process.pid)
+    user = None if uid is None else inert(system.user_name(uid))
+    return Outsider(process.pid, process.memory, process.kind, user, _program(process.pid))
+
+
+def _released(holder: Holder, used: int | None) -> Outsider:
+    is_visible = holder.on_host and system.on_host()
+    program = _program(holder.pid) if is_visible else None
+    return Outsider(holder.pid, used, "released", holder.user, program)
+
+
+def _program(pid: int) -> str | None:
+    """Return a process's name. To read its command line would block while it hangs in a driver."""
+    return inert(processes.stat(pid).name) or None
 
 
 def _lease(

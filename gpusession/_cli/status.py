@@ -72,9 +72,10 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
         for lease in gpu.leases:
             yield from _lease(lease, "")
         for outsider in gpu.outsiders:
-            what = {"compute": "no lease", "released": "left after release"}.get(outsider.kind)
+            what = {"compute": "no lease", "released": "after release"}.get(outsider.kind)
+            use = f"{amount(outsider.used)} ({what or outsider.kind})"
             yield from _row(
-                outsider.pid, "", f"({what or outsider.kind})", "", amount(outsider.used), "dim"
+                outsider.pid, outsider.user or "", outsider.program or "", "", use, "dim"
             )
     if machine.queue:
         yield Text("Queue", "bold")

@@ -30,6 +30,14 @@ def stat(pid: int) -> Stat:
     return Stat(name, int(fields[1]), fields[0] in b"Tt", exiting, ticks / _TICKS_A_SECOND)
 
 
+def owner(pid: int) -> int | None:
+    """Return the real user ID of a process, or None if it is gone or hidden."""
+    for line in read(pid, "status").split(b"\n"):
+        if line.startswith(b"Uid:"):
+            return int(line.split()[1])
+    return None
+
+
 def descends_from(ancestor: int) -> bool:
     """Whether this process is *ancestor* or one of its descendants."""
     pid = os.getpid()

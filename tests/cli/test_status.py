@@ -2,12 +2,15 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from rich.cells import cell_len
 
+from testbed.lab import needs_root
 from testbed.standin import GiB, Gpu
 
 
@@ -74,3 +77,29 @@ def test_a_machine_without_gpus_is_not_a_blank_line(build):
     lab = build()
     assert "finds no GPU" in lab.command("status").stdout
     assert "finds no GPU" in lab.process()("repr(status())")
+
+
+@needs_root
+def test_a_process_without_a_lease_is_named_with_its_user_and_program(build):
+    lab = build(1)
+    outsider = lab.outsider(0, GiB)
+    outsider("import pathlib; pathlib.Path('/proc/self/comm').write_text('serve\\x1b[2J')")
+    outsider("os.setuid(54321)")
+    [found] = lab.status()["gpus"][0]["outsiders"]
+    assert (found["user"], found["program"]) == ("uid 54321", "serve?[2J")
+    assert "uid 54321  serve?[2J" in lab.command("status").stdout
+    assert "uid 54321  serve?[2J" in lab.process()("repr(status())")
+
+
+def test_a_pid_of_another_namespace_gets_no_user(build):
+    lab = build(1, pids="foreign")
+    lab.outsider(0, GiB)
+    [found] = lab.status()["gpus"][0]["outsiders"]
+    assert (found["user"], found["program"]) == (None, None)
+
+
+def test_json_names_the_host_and_the_time(build):
+    before = time.time()
+    report = json.loads(build(1).command("status", "--json").stdout)
+    assert report["host"] == socket.gethostname()
+    assert before <= report["time"] <= time.time()

@@ -23,13 +23,13 @@ def uid() -> int:
 
 
 def user() -> str:
-    return _name(uid())
+    return user_name(uid())
 
 
 def describe(pid: str, uid: str) -> str:
     """Name a process, from what it wrote about itself."""
     with suppress(ValueError):
-        return f"pid {pid} of {_name(int(uid))}"
+        return f"pid {pid} of {user_name(int(uid))}"
     return f"pid {pid} of uid {uid}"
 
 
@@ -75,7 +75,7 @@ def program(word: str) -> str:
     return word
 
 
-def _name(uid: int) -> str:
+def user_name(uid: int) -> str:
     import pwd
 
     try:

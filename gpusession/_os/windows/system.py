@@ -31,6 +31,11 @@ def user() -> str:
     return name.value
 
 
+def user_name(uid: int) -> str:
+    """Name a user by number, since our `uid` cannot be turned back into a name."""
+    return f"uid {uid}"
+
+
 def describe(pid: str, uid: str) -> str:
     """Name a process by its PID alone, since our `uid` cannot be turned back into a name."""
     return f"pid {pid}"
