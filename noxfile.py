@@ -19,6 +19,9 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 #: Each session leaves a report here, from which `skips` tells what ran nowhere.
 REPORTS = Path(".nox/reports").absolute()
 SUPPORT = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, ["support", "."]))}
+THIS_PYTHON = "{}.{}".format(*sys.version_info)
+NEWEST_PYTHON = nox.project.python_versions(PROJECT)[-1]
+TORCH = "torch==2.14.1"
 OLD_STACKS = {
     "2.7": ["tensorflow-gpu==1.15.0", "protobuf<3.18", "grpcio==1.39.0", "Theano==1.0.5"],
     "3.7": ["tensorflow-gpu==1.15.5", "protobuf<3.21", "Theano==1.0.5"],
@@ -70,7 +73,7 @@ def slow(session):
 
 
 for version in nox.project.python_versions(PROJECT):
-    if version != "{}.{}".format(*sys.version_info):
+    if version != THIS_PYTHON:
 
         @nox.session(name=f"python{version}", venv_backend="none", tags=["heavy"])
         def other_python(session, version=version):
@@ -105,7 +108,7 @@ def tensorflow(session):
 @nox.session(tags=["heavy"])
 def frameworks(session):
     """PyTorch's allocator on the stand-in driver, which needs a CUDA 13 build; JAX and CuPy."""
-    install(session, "test", "torch==2.14.1", "jax", "cupy-cuda13x", "transformers")
+    install(session, "test", TORCH, "jax", "cupy-cuda13x", "transformers")
     files = [
         "tests/frameworks/test_torch.py",
         "tests/frameworks/test_jax_and_cupy.py",
@@ -141,6 +144,24 @@ def integrations(session):
     """The real Optuna and Hydra, with Hydra's own suites for launchers."""
     install(session, "test", "jax", "-e", ".[optuna,hydra]")
     pytest(session, "-n", "3", "tests/integrations")
+
+
+@nox.session(tags=["heavy"], venv_backend="none")
+@nox.parametrize("version", [THIS_PYTHON, NEWEST_PYTHON], ids=["this", "newest"])
+def scripts(session, version):
+    """Ordinary programs with the real frameworks, alone and under each launcher."""
+    python = find_python(version)
+    if python == version:
+        session.skip(f"Python {version} is not installed")
+    # On this Python it adds to the environment of `frameworks`, which has PyTorch already.
+    home = Path(".nox", "frameworks" if version == THIS_PYTHON else f"python{version}")
+    if not home.exists():
+        session.run(python, "-m", "venv", home)
+    python = home / "bin/python"
+    session.run(python, "-m", "pip", "install", "-q", "uv")  # pip takes minutes over PyTorch.
+    packages = "-e", ".", TORCH, *nox.project.dependency_groups(PROJECT, "test", "scripts")
+    session.run(python, "-m", "uv", "pip", "install", "-q", "--python", python, *packages)
+    pytest(session, "-n", "2", "--dist", "loadgroup", "tests/scripts", python=python)
 
 
 @nox.session(tags=["heavy"])
