@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import pickle
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -27,6 +28,7 @@ from .._claim.endings import ending_of, exit_code_of
 from .._claim.process import PROCESS
 from .._executor.executor import Executor
 from .._executor.naming import Alias
+from .._executor.sending import script
 from .._executor.setup.libraries import imported_frameworks
 from ._remote import dumps_for_launcher
 
@@ -58,7 +60,7 @@ class Sweep:
                 on_error.enter_context(pool)  # At Ctrl-C, this ends the jobs.
             futures = []
             for overrides, config, pool in zip(batch, configs, pools, strict=True):
-                run = functools.partial(_run, *shared, config)
+                run = functools.partial(_run, *shared, config, _targets_in_script(config))
                 futures.append(pool.submit(Alias(run, self._function, filter_overrides(overrides))))
             results = list(map(_result, futures, configs))
             on_error.pop_all()
@@ -89,12 +91,20 @@ class Sweep:
         return self._pools[repr(options)]
 
 
+def _targets_in_script(config: DictConfig) -> list[object]:
+    """Returns the script's classes and functions that the config names, as in a ``_target_``."""
+    names = re.findall(r"\b__main__\.(\w+)", str(OmegaConf.to_container(config)))
+    return [script.find(name) for name in names]
+
+
 def _run(
     context: HydraContext,
     function: TaskFunction,
     state: object,
     config: DictConfig,
+    targets: Sequence[object],
 ) -> bytes:
+    """By arriving here, the *targets* have taken their places in ``__main__``."""
     Singleton.set_state(state)
     setup_globals()
     job = run_job(

@@ -23,7 +23,8 @@ _SETTINGS = {
     "GPUSESSION_SIMULATE": "2x24GiB",
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "2",
+    "OMP_WAIT_POLICY": "passive",  # Threads that spin would slow the tests beside them.
 }
 
 _IN_EXECUTOR = """
@@ -40,7 +41,8 @@ optimize(study, lambda trial: train(trial.suggest_float("rate", 0.1, 0.1)), 1, m
 print("result", study.best_value)
 """
 _IN_HYDRA = """
-import hydra
+import hydra, logging
+logging.getLogger("gpusession.integrations.hydra").setLevel(logging.WARNING)
 hydra.main(version_base=None)(lambda config: print("result", train(config.rate)))()
 """
 #: Hydra's own logs and files are turned off here. `hydra_app.py` is the program that has them.

@@ -138,6 +138,8 @@ class Torch(Adapter):
         for name in _ATTENTION_KERNELS:
             with suppress(AttributeError):
                 found[name] = getattr(torch.backends.cuda, f"{name}_enabled")()
+        found["set_num_threads"] = torch.get_num_threads()
+        found["set_printoptions"] = dict(vars(torch._tensor_str.PRINT_OPTS))
         found["set_anomaly_enabled"] = torch.is_anomaly_enabled()
         with suppress(AttributeError):  # `get_default_device` would start CUDA.
             found["set_default_device"] = str(torch._GLOBAL_DEVICE_CONTEXT.device_context.device)
@@ -149,6 +151,10 @@ class Torch(Adapter):
             torch.set_default_dtype(getattr(torch, value))
         elif name == "use_deterministic_algorithms":
             torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+        elif name == "set_num_threads":  # A script may set OMP_NUM_THREADS for its tasks alone.
+            torch.set_num_threads(min(value, torch.get_num_threads()))
+        elif name == "set_printoptions":
+            torch.set_printoptions(**value)
         elif name in _BACKEND_SETTINGS:
             *owners, attribute = name.split(".")
             setattr(functools.reduce(getattr, owners, torch.backends), attribute, value)

@@ -1,4 +1,4 @@
-"""The global settings of the frameworks, NumPy and Keras. None is imported only to be set."""
+"""The global settings of the frameworks and other libraries. None is imported only to be set."""
 
 import functools
 import sys
@@ -36,11 +36,25 @@ class _Keras:
         config = getattr(sys.modules["keras"], "config", None)
         if config is None:  # It came with Keras 3.
             return {}
-        found = {"floatx": config.floatx(), "image_data_format": config.image_data_format()}
+        names = "epsilon", "floatx", "image_data_format"
+        found = {name: getattr(config, name)() for name in names}
         return {**found, "dtype_policy": config.dtype_policy().name}
 
     def set_preference(self, name: str, value: Any) -> None:
         getattr(sys.modules["keras"].config, f"set_{name}")(value)
+
+
+class _Transformers:
+    """Its verbosity is the level of a logger, and so travels with the others."""
+
+    MODULE = "transformers.utils.logging"
+
+    def preferences(self) -> dict[str, Any]:
+        return {"progress_bar": sys.modules[self.MODULE].is_progress_bar_enabled()}
+
+    def set_preference(self, name: str, value: Any) -> None:
+        verb = "enable" if value else "disable"
+        getattr(sys.modules[self.MODULE], f"{verb}_{name}")()
 
 
 def imported_frameworks() -> list[str]:
@@ -50,7 +64,12 @@ def imported_frameworks() -> list[str]:
 
 
 def _libraries() -> dict[str, _Library]:
-    return {**PROCESS.pin.caps.adapters, "numpy": _NumPy(), "keras": _Keras()}
+    return {
+        **PROCESS.pin.caps.adapters,
+        "numpy": _NumPy(),
+        "keras": _Keras(),
+        _Transformers.MODULE: _Transformers(),
+    }
 
 
 def of_caller() -> Preferences:
