@@ -1,6 +1,8 @@
 """Ordinary programs give the same result, output and files under gpusession as they do alone."""
 
 import functools
+import sys
+from importlib import metadata
 
 import pytest
 
@@ -11,6 +13,17 @@ NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py") if path.stem != "hydr
 each_program = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in NAMES]
 )
+needs_hydra = pytest.mark.skipif(
+    sys.version_info >= (3, 14) and metadata.version("hydra-core").startswith("1.3."),
+    reason="no program of Hydra 1.3 starts on Python 3.14",
+)
+LAUNCHERS = [
+    "run",
+    "cold_executor",
+    "warm_executor",
+    "optuna",
+    pytest.param("hydra", marks=needs_hydra),
+]
 
 
 @functools.cache
@@ -22,7 +35,7 @@ def alone(name):
 
 
 @each_program
-@pytest.mark.parametrize("launcher", ["run", "cold_executor", "warm_executor", "optuna", "hydra"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_it_behaves_as_it_does_alone(name, launcher):
     expected = alone(name)
     with fresh_copy(name) as program:
@@ -44,6 +57,7 @@ def test_the_log_of_a_submitted_job_has_both_of_its_streams(name):
     assert observed.files == files
 
 
+@needs_hydra
 @pytest.mark.parametrize("preload", ["[]", "null"])
 def test_a_hydra_application_behaves_as_under_the_basic_launcher(preload):
     def sweep(*options):
