@@ -81,6 +81,8 @@ class GpuStatus:
     outsiders: tuple[Outsider, ...] = ()
     #: Why it cannot be used.
     fault: str | None = None
+    #: All that leases can have: its memory, less the driver's reserve and the display's.
+    capacity: int | None = None
 
 
 @dataclass(frozen=True)
@@ -200,22 +202,30 @@ def amount(nbytes: int | None) -> str:
 
 def status() -> Status:
     """Returns every GPU with its leases, and the waiters. It never holds up a claim."""
+    machine = open_machine()
+    found = replace(shared_status(machine), locked_by=machine.ledger.stuck_holder())
+    return _with_own_jobs(found)
+
+
+def open_machine() -> Machine:
     try:
-        machine = Machine()
+        return Machine()
     except Unavailable as failure:
         raise failure.error from None
+
+
+def shared_status(machine: Machine) -> Status:
+    """Returns what is the same for every user. It touches neither a store nor the ledger's lock."""
     snapshot, _ = machine.glance(machine.uuids)
     rooms = accounting.rooms(snapshot)
-    found = Status(
+    return Status(
         tuple(_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards),
         tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
         machine.simulated,
         machine.ledger.location.path,
-        machine.ledger.stuck_holder(),
         host=socket.gethostname(),
         time=snapshot.now,
     )
-    return _with_own_jobs(found)
 
 
 def _with_own_jobs(found: Status) -> Status:
@@ -262,6 +272,7 @@ def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuSta
         card.uuid,
         card.name,
         total=reading.total,
+        capacity=room.offer,
         used=reading.used,
         reserved=max(0, min(room.size, room.size - room.free) - reading.used),
         available=available,

@@ -47,6 +47,7 @@ def test_json_has_the_promised_keys_and_watch_repeats_it(lab):
     assert {"index", "uuid", "name", "total", "used", "available", "leases"} <= set(good)
     assert {"pid", "user", "label", "memory", "used"} <= set(good["leases"][0])
     assert good["total"] == 24 * GiB
+    assert good["capacity"] == 22.75 * GiB
     assert lost["total"] is None
     assert first["queue"][0]["label"] == "next"
     assert second["gpus"][0]["leases"][0]["age"] > good["leases"][0]["age"]
