@@ -153,7 +153,7 @@ class Store:
         try:
             try:
                 stop.begin()
-                opened.append(sqlite.connect(path, self._timeout, isolation_level=None))
+                opened.append(sqlite.connect(path, timeout=self._timeout, isolation_level=None))
                 db = Database(opened[0])
                 # To delete the journal at each commit is slow, and a power cut could undo it.
                 db.execute("PRAGMA journal_mode=PERSIST")
