@@ -1,17 +1,33 @@
 """What needs a person, and the command that mends it. `status`, `history` and `wait` say it."""
 
+import time
+
+from ._core.choice import count_jobs, show_ids
 from ._core.lifecycle import Kind, State
 from ._core.text import inert
 from ._parking import orders
 from ._parking.orders import Order
-from ._store import jobs, lost, queues
+from ._store import jobs, lost, notifications, queues
 from ._store.database import Store
 from ._store.queues import Queue
+
+_NEWS_SECONDS = 86400
 
 
 def notices(store: Store) -> list[str]:
     stalls = [describe_stall(queue, count) for queue, count in queues.stalled(store).items()]
-    return [*stalls, *about_jobs(store)]
+    if not stalls and notifications.unattended(store):
+        stalls = ["Your queue has stalled before its --notify command. `gpusession wait` runs it."]
+    return [*stalls, *about_jobs(store), *about_notifications(store)]
+
+
+def about_notifications(store: Store) -> list[str]:
+    """Names the `--notify` commands that have lately failed."""
+    failed = store.read(lambda db: notifications.failed_since(db, time.time() - _NEWS_SECONDS))
+    return [
+        f"The --notify command of job {id}'s batch has failed. {inert(error, None)}"
+        for id, error in failed
+    ]
 
 
 def about_jobs(store: Store) -> list[str]:
@@ -27,6 +43,9 @@ def about_jobs(store: Store) -> list[str]:
                 )
         elif job.state is State.PARKED and orders.read(folder, token) is Order.PARK:
             found.append(f"Job {job.id} stays parked until {resume}.")
+    if held := store.read(jobs.held_ids):
+        release = f"`gpusession edit {show_ids(held, most=None)} --release`"
+        found.append(f"{count_jobs(len(held))} will not start until {release}.")
     blocked = store.read(jobs.unable_to_start)
     if blocked:  # One fault of the machine holds up every batch alike.
         why = " ".join((blocked[0].note or "").removeprefix(jobs.CANNOT_START).split())

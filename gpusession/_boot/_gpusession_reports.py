@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 #: A job's processes find the path of its token here. It marks them, and takes their reports.
 JOB_VARIABLE = "GPUSESSION_JOB"
+#: For the job's own use: its id in `gpusession history`.
+JOB_ID_VARIABLE = "GPUSESSION_JOB_ID"
 #: Seconds. An error that was printed longer before the end did not cause it.
 JUST_BEFORE = 60
 _LONGEST = 20000

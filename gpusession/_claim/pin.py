@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _schedulers
-from .._boot._gpusession_reports import JOB_VARIABLE
+from .._boot._gpusession_reports import JOB_ID_VARIABLE, JOB_VARIABLE
 from .._caps import console, driver
 from .._caps.caps import PLAN_VARIABLE, Caps, Plan
 from .._caps.import_hook import ImportHook, real_module
@@ -132,7 +132,7 @@ class Pin:
 
 def unpinned(environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the environment without the lease, pin, caps and token of any job above."""
-    env: dict[str, str | None] = {**environment, JOB_VARIABLE: None}
+    env: dict[str, str | None] = {**environment, JOB_VARIABLE: None, JOB_ID_VARIABLE: None}
     if _OUTER_VARIABLE in env:
         for name, (before, ours) in _outer(env[_OUTER_VARIABLE]).items():
             env[name] = before if env.get(name) == ours else env.get(name)

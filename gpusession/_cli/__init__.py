@@ -1,21 +1,26 @@
 """The ``gpusession`` command. Each subcommand is a module with `configure` and `execute`."""
 
-import argparse
 import errno
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from .. import __version__
 from .._caps import console
+from .._launch.advice import for_command_line
 from ..errors import GpuSessionError, InvalidRequestError
+from .examples import EXAMPLES, FIRST_STEPS
 from .output import discard_output, fail_writes_if_closed
+from .parser import Parser, suggest
 
 _COMMANDS = {
     "run": "claim, pin and cap a command",
     "submit": "queue commands, which run even after you have logged out",
-    "logs": "print what a submitted job has written",
+    "edit": "reorder, hold or resize jobs that have not started",
+    "retry": "queue jobs again, such as those that have failed",
+    "logs": "print what submitted jobs have written",
     "wait": "wait until jobs have ended",
     "cancel": "end jobs, or take them out of the queue",
     "park": "move a job's GPU memory to the host's, and stop it until `resume`",
@@ -25,36 +30,59 @@ _COMMANDS = {
     "doctor": "examine the machine and an environment",
     "explain": "name the likely cause of a GPU error in a log",
     "spark-discover": "print the GPUs as Spark's resource JSON",
+    "completion": "print the script that makes Tab complete these commands",
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InvalidRequestError(f"{message}.", fix=f"See `{self.prog} --help`.")
+def build_parser(configured: Collection[str] = _COMMANDS) -> tuple[Parser, dict[str, Parser]]:
+    """Returns the main parser and that of each command. Only the *configured* are imported."""
+    description = "Share NVIDIA GPUs, with no daemon."
+    parser = Parser(prog="gpusession", description=description, examples=FIRST_STEPS)
+    parser.add_argument("--version", action="version", version=__version__)
+    add = parser.add_subparsers(dest="name", metavar="COMMAND", required=True).add_parser
+    commands = {}
+    for name, summary in _COMMANDS.items():
+        examples = EXAMPLES.get(name, ())
+        commands[name] = add(
+            name, help=summary, description=summary, examples=examples, allow_abbrev=False
+        )
+        if name in configured:
+            _module(name).configure(commands[name])
+    return parser, commands
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f".{name.replace('-', '_')}", __name__)
+
+
+def _refuse_or_help(parser: Parser, arguments: Sequence[str]) -> NoReturn:
+    """Deals with arguments that do not begin with a command."""
+    first = arguments[0] if arguments else "-"
+    if not first.startswith("-"):
+        advice = suggest(first, _COMMANDS) or "See `gpusession --help`."
+        raise InvalidRequestError(f"There is no command {first!r}.", fix=advice)
+    parser.parse_known_args(arguments)  # For --help and --version, this exits.
+    parser.error("the command must come before its options")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = _Parser(prog="gpusession", description="Share NVIDIA GPUs, with no daemon.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="name", metavar="COMMAND", required=True)
+    parser, commands = build_parser(arguments[:1])
     module = None
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in arguments[:1]:  # Only what is used is imported.
-            module = importlib.import_module(f".{name.replace('-', '_')}", __name__)
-            module.configure(command)
     try:
-        options = parser.parse_args(arguments)
-        assert module is not None
-        if options.name != "run":  # Its command is to find the descriptors as they are.
+        if not arguments or arguments[0] not in commands:
+            _refuse_or_help(parser, arguments)
+        name = arguments[0]
+        module = _module(name)
+        options = commands[name].parse(arguments[1:])
+        if name != "run":  # Its command is to find the descriptors as they are.
             fail_writes_if_closed()
         code: int = module.execute(options)
         if sys.stdout:
             sys.stdout.flush()
         return code
     except GpuSessionError as error:
-        console.say(str(error))
+        console.say(for_command_line(error))
         return getattr(error, "code", getattr(module, "FAILURE", 2))
     except BrokenPipeError:  # As in `gpusession status | head`.
         discard_output()

@@ -13,3 +13,8 @@ def fail_writes_if_closed() -> None:
 def discard_output() -> None:
     """Keeps Python from trying again at its exit to write what has failed."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def replace_unencodable() -> None:
+    """A command or a path need not be valid in the terminal's encoding."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]

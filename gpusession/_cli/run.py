@@ -10,7 +10,7 @@ from .._launch.spec import parse_spec
 from .._os.files import current_folder
 from .._os.native import system
 from ..errors import InvalidRequestError
-from .options import add_job_options, command_argv, job_options
+from .options import add_job_options, command_argv, new_job_options
 
 FAILURE = lifecycle.FAILURE
 
@@ -24,4 +24,4 @@ def execute(options: argparse.Namespace) -> int:
     if not (argv := command_argv(options)):
         raise InvalidRequestError("No command was given.", fix="Put one after `--`.")
     warnings.showwarning = lambda message, *_, **__: console.write(f"{message}\n")
-    return system.exit_as(run(parse_spec(argv, job_options(options), current_folder())))
+    return system.exit_as(run(parse_spec(argv, new_job_options(options), current_folder())))

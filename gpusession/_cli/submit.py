@@ -2,30 +2,31 @@
 
 import argparse
 
-from .._caps import console
-from .._core.request import parse_count
-from .._queue import jobs_file, submitting
-from .._queue.control import this_queue
-from .._queue.submitting import Command, Scheduling
-from .._store.database import Store
+from .._core.choice import parse_choice
+from .._queue import grid, jobs_file, retrying, submitting
+from .._queue.control import choose, this_queue
+from .._queue.submitting import Command, Draft
+from .._store.database import Database, Store
 from ..errors import InvalidRequestError
-from .options import add_job_options, command_argv, job_options
-from .output import discard_output
-
-#: The largest number that the store can hold.
-_MOST_RUNNING = 2**63 - 1
+from .batches import add_scheduling, print_commands, print_ids, scheduling_of
+from .options import add_job_options, command_argv, job_options, new_job_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "gpusession submit [options] (-- COMMAND [ARGUMENT ...] | --file F | --again ID)"
+    parser.usage = "gpusession submit [options] (-- COMMAND ... | --file F | --again ID)"
     add = parser.add_argument
     add("--file", metavar="F", help="a file with a shell command on each line; - is standard input")
-    add("--again", type=int, metavar="ID", help="repeat this job, with any options given here")
+    add(
+        "--grid",
+        action="append",
+        metavar="NAME=VALUES",
+        help="a job for each value, such as lr=0.1,0.01 or seed=1..5, which replaces {NAME}",
+    )
+    add("--again", action="append", metavar="ID", help="repeat a job, with any options given here")
     add(
         "--after", type=int, action="append", metavar="ID", help="start once this job has succeeded"
     )
-    add("--next", action="store_true", help="go ahead of your other jobs")
-    add("--max-running", type=int, metavar="N", help="run at most N of these jobs at one time")
+    add_scheduling(parser)
     add_job_options(parser)
 
 
@@ -37,30 +38,35 @@ def execute(options: argparse.Namespace) -> int:
             "Give exactly one of a command after `--`, --file and --again.",
             fix="See `gpusession submit --help`.",
         )
-    scheduling = Scheduling(options.after or (), options.next, _max_running(options.max_running))
+    if options.grid and not argv:
+        raise InvalidRequestError(
+            "--grid needs a command after `--`, so that no value passes through a shell."
+        )
+    store, scheduling = Store(), scheduling_of(options)
     if options.again is not None:
-        ids = submitting.again(Store(), options.again, job_options(options), scheduling)
+        drafts = store.read(lambda db: _repeated(db, options))
     else:
-        commands = [Command.of_arguments(argv)] if argv else _commands_in(options.file)
-        ids = submitting.submit(Store(), commands, job_options(options), scheduling)
-    try:
-        print(*ids, sep="\n", flush=True)
-    except OSError:  # The exit code must not suggest that they are still to be submitted.
-        console.say(f"the jobs from {ids[0]} on are queued, but their ids could not be printed.")
-        discard_output()
+        commands = _commands(options, argv)
+        drafts = submitting.drafts_of(commands, new_job_options(options), options.after or ())
+    if options.dry_run:
+        submitting.check(drafts)
+        print_commands(drafts)
+    else:
+        print_ids(submitting.submit(store, drafts, scheduling))
     return 0
 
 
-def _max_running(given: int | None) -> int | None:
-    if given is None:
-        return None
-    if given > _MOST_RUNNING:
-        raise InvalidRequestError(
-            f"--max-running is too large: {given}.", fix="Leave it out for no limit."
-        )
-    return parse_count("--max-running", given)
+def _repeated(db: Database, options: argparse.Namespace) -> list[Draft]:
+    choice = parse_choice(options.again)
+    originals = retrying.with_commands(choose(db, choice), choice)
+    return retrying.drafts_of(db, originals, job_options(options), options.after or ())
 
 
-def _commands_in(path: str) -> list[Command]:
-    shell = jobs_file.shell()
-    return [Command.of_line(line, shell) for line in jobs_file.read_commands(path)]
+def _commands(options: argparse.Namespace, argv: list[str]) -> list[Command]:
+    if options.grid:
+        points = grid.expand(options.grid, argv, options.label)
+        return [Command.of_arguments(*point) for point in points]
+    if argv:
+        return [Command.of_arguments(argv, options.label)]
+    shell, lines = jobs_file.shell(), jobs_file.read_commands(options.file)
+    return [Command.of_line(line, shell, options.label) for line in lines]

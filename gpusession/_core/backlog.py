@@ -20,11 +20,14 @@ class Candidate(NamedTuple):
     low: bool = False
     #: Whether it goes ahead of the user's other jobs.
     next: bool = False
+    #: Of those that go ahead, the highest goes first. 0 stands for the id of its batch.
+    precedence: int = 0
 
 
-def rank(candidate: Candidate) -> tuple[bool, int]:
+def rank(candidate: Candidate) -> tuple[bool, int, int]:
     """Return the sort key: normal jobs first, and among them the latest that is to go next."""
-    return candidate.low, -candidate.batch if candidate.next else candidate.batch
+    precedence = (candidate.precedence or candidate.batch) if candidate.next else 0
+    return candidate.low, -precedence, candidate.job
 
 
 def to_stand_in_line(candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -30,7 +30,7 @@ from . import output
 from .dispatcher import Dispatcher
 from .futures import TaskFuture
 from .messages import ProcessSettings
-from .naming import Alias, identity_of_call, name_of
+from .naming import Alias, identity_of_call, name_of, short_arguments
 from .pickling import Packer
 from .sending.picklers import TaskPickler
 from .setup import snapshot
@@ -151,8 +151,9 @@ class Executor(concurrent.futures.Executor):
         identity = identity_of_call(self._request, now.folder, *known)
         name = name_of(known[0])
         label = self._request.label or name
+        shown = fn.title if isinstance(fn, Alias) else short_arguments(fn, args, kwargs)
         self._dispatcher.add(
-            Task(future, name, label, identity, call, now, setup, destinations, deadline)
+            Task(future, name, label, identity, call, now, setup, destinations, deadline, shown or None)
         )
         return future
 

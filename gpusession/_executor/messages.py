@@ -76,6 +76,8 @@ class Call:
     with_channel: bool = False
     #: The path of the task's token, which marks its processes and takes their reports.
     token: str | None = None
+    #: The task's id in the store, if it could be recorded.
+    job_id: int | None = None
     #: The pickled `Setup` of the script.
     setup: bytes | None = None
     #: The names of the pipes for output, whose descriptors follow this message.

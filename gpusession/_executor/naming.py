@@ -2,15 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 from .._claim.caller import program_name
 from .._core.request import Identity, Request
 from .._core.text import LONGEST_LABEL
+
+_LONGEST_ARGUMENT, _MOST_ARGUMENTS = 40, 8
 
 
 @dataclass
@@ -20,6 +23,8 @@ class Alias:
     run: functools.partial[Any]
     function: Callable[..., Any]
     arguments: object
+    #: What tells it from the others in the history.
+    title: str = ""
 
     def __call__(self) -> Any:
         return self.run()
@@ -32,6 +37,37 @@ def name_of(function: Callable[..., Any]) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))[:LONGEST_LABEL]
+
+
+def short_arguments(
+    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> str:
+    """Returns a call's arguments as they are written, with `...` for each that is not short."""
+    if isinstance(function, functools.partial):
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+    shown = [_short(value) for value in args[:_MOST_ARGUMENTS]]
+    shown += [f"{name}={_short(value)}" for name, value in islice(kwargs.items(), _MOST_ARGUMENTS)]
+    return ", ".join(shown)[:LONGEST_LABEL]
+
+
+def _short(value: Any, *, is_inside: bool = False) -> str:
+    """Shows only plain values, since the `repr` of an object may be slow or touch a GPU."""
+    text = "..."
+    if value is None or type(value) in (bool, complex):
+        text = repr(value)
+    elif isinstance(value, float):  # NumPy's float64 is one too.
+        text = float.__repr__(value)
+    elif type(value) is int and value.bit_length() < 128:
+        text = repr(value)
+    elif type(value) is str or isinstance(value, PurePath):
+        text = repr(str(value)[:_LONGEST_ARGUMENT])
+    elif type(value) is dict and not is_inside:
+        pairs = islice(value.items(), _MOST_ARGUMENTS)
+        items = (f"{_short(k, is_inside=True)}: {_short(v, is_inside=True)}" for k, v in pairs)
+        return f"{{{', '.join(items)}}}"
+    elif type(value) in (list, tuple) and len(value) <= _MOST_ARGUMENTS and not is_inside:
+        text = f"[{', '.join(_short(item, is_inside=True) for item in value)}]"
+    return text if len(text) <= _LONGEST_ARGUMENT else "..."
 
 
 def identity_of_call(

@@ -29,6 +29,8 @@ class Task:
     output: Mapping[str, Destination]
     #: When its wait for a GPU is over, by the monotonic clock.
     deadline: float
+    #: What tells it from the other tasks of its function, in the history.
+    arguments: str | None = None
     submitted: float = field(default_factory=time.time)
     #: While it waits: its worker, whether that was told to claim, and whether it stands in line.
     worker: Worker | None = None
@@ -45,7 +47,7 @@ class Task:
         """It is made on first use. Most of a long sweep's tasks are not in the store yet."""
         if self._recorder is None:
             job = NewJob(Kind.TASK, self.submitted, self.label, self.name, self.settings.folder)
-            self._recorder = Recorder(job)
+            self._recorder = Recorder(job._replace(arguments=self.arguments))
         return self._recorder
 
     def begin(self) -> bool:

@@ -43,7 +43,8 @@ class TaskAttempt:
         def send_call() -> int:
             task, token = self.task, self.task.recorder.token
             path = token.path if token else None
-            self.worker.call(task.call, token=path, setup=task.setup, output=task.output)
+            id = task.recorder.key.id if task.recorder.key else None
+            self.worker.call(task.call, token=path, job_id=id, setup=task.setup, output=task.output)
             return self.worker.child.pid
 
         return self.attempt.start(send_call, pid=self.worker.child.pid)

@@ -73,6 +73,7 @@ class Worker:
         *,
         with_channel: bool = False,
         token: str | None = None,
+        job_id: int | None = None,
         setup: bytes | None = None,
         output: Mapping[str, Destination] | None = None,
     ) -> None:
@@ -80,7 +81,8 @@ class Worker:
         for name, destination in (output or {}).items():
             with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
                 self._relays[name] = Relay(destination)
-        call = Call(with_channel, token, setup, list(self._relays), self._compilation_cache)
+        pipes = list(self._relays)
+        call = Call(with_channel, token, job_id, setup, pipes, self._compilation_cache)
         self.channel.send(call, [relay.writing.fd for relay in self._relays.values()])
         for relay in self._relays.values():
             relay.writing.close()

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._boot import _gpusession_tracing as tracing
-from .._boot._gpusession_reports import JOB_VARIABLE
+from .._boot._gpusession_reports import JOB_ID_VARIABLE, JOB_VARIABLE
 from .._caps import driver
 from .._claim import endings
 from .._claim.caller import Caller
@@ -148,6 +148,9 @@ def _run(call: Call, channel: Channel, file: SharedFile, lease: OwnLease | None)
 
     if call.token:
         os.environ[JOB_VARIABLE] = call.token
+    os.environ.pop(JOB_ID_VARIABLE, None)  # It may be that of the script.
+    if call.job_id:
+        os.environ[JOB_ID_VARIABLE] = str(call.job_id)
     pid, began, timer = os.getpid(), time.monotonic(), ImportTimer()
     failure = None
     try:

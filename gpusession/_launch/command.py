@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Protocol
 
-from .._boot._gpusession_reports import JOB_VARIABLE, JUST_BEFORE
+from .._boot._gpusession_reports import JOB_ID_VARIABLE, JOB_VARIABLE, JUST_BEFORE
 from .._caps import console
 from .._claim.caller import Caller
 from .._core.durations import show_duration
@@ -88,6 +88,9 @@ class CommandAttempt:
         if token := self._recorder.token:
             os.environ[JOB_VARIABLE] = token.path
             keep_open.append(token.descriptor.fd)
+        os.environ.pop(JOB_ID_VARIABLE, None)  # It may be that of a job which has started us.
+        if key := self._recorder.key:
+            os.environ[JOB_ID_VARIABLE] = str(key.id)
         try:
             self._child = self._launcher.spawn(keep_open)
         except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -44,7 +45,15 @@ def hint(program: str) -> str:
         return " Put settings before `gpusession`."
     if " " in program:
         return " Leave out the quotes around the command."
-    return " Did you mean to put `python` before it?" if program.endswith(".py") else ""
+    if program.endswith(".py"):
+        return " Did you mean to put `python` before it?"
+    if not os.path.isfile(program):
+        return ""
+    path = shlex.quote(program)
+    if os.access(program, os.X_OK):
+        return f" Did you mean ./{path}?"
+    as_script = " To run it as one script, put `bash` before it." if program.endswith(".sh") else ""
+    return f" To queue a job for each of its lines, use `gpusession submit --file {path}`.{as_script}"
 
 
 def hides_our_path(argv: list[str]) -> str | None:

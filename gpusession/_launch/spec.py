@@ -16,8 +16,8 @@ OPTIONS = (
     *("mem", "count", "devices", "model", "timeout", "label", "mps", "priority"),
     *("strict", "max_time"),
 )
-#: A batch has this option if the runner of release 46dd17f would die of one of its values. That
-#: runner leaves a batch alone which has an option that it does not know.
+#: A batch has this option if the runner of release 46dd17f would die of it, or would run it in
+#: the wrong way. That runner leaves a batch alone which has an option that it does not know.
 TOO_NEW = "too_new"
 STORED_OPTIONS = frozenset({*OPTIONS, TOO_NEW})
 
@@ -40,7 +40,7 @@ class Spec(NamedTuple):
 def parse_spec(
     argv: list[str], options: Mapping[str, Any], folder: str | None, label: str | None = None
 ) -> Spec:
-    """Checks the options of a command that is to run in *folder*."""
+    """Checks the options of a command that is to run in *folder*. *label* replaces theirs."""
     if unknown := sorted(options.keys() - STORED_OPTIONS):
         raise InvalidRequestError(
             f"This job has the option {unknown[0]!r}, from a later release.",
@@ -48,7 +48,7 @@ def parse_spec(
         )
     not_of_the_request = "strict", "max_time", TOO_NEW
     arguments = {name: value for name, value in options.items() if name not in not_of_the_request}
-    arguments["label"] = options.get("label") or label or naming.label(argv)
+    arguments["label"] = label or options.get("label") or naming.label(argv)
     limits = Limits(parse_max_time(options.get("max_time")), bool(options.get("strict")))
     identity = naming.identity_of_command(argv, folder, options)
     return Spec(argv, options, parse_request(**arguments)._replace(identity=identity), limits)

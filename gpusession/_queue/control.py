@@ -3,28 +3,31 @@
 import os
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from .. import _attention, _schedulers
 from .._boot._gpusession_reports import JOB_VARIABLE
 from .._caps import console
+from .._core.choice import Choice
 from .._core.lifecycle import ACTIVE, State
 from .._core.text import inert
 from .._gpu.machine import ledger_location
 from .._launch.spec import STORED_OPTIONS
 from .._os.process_tree import ProcessTree, end_all
-from .._store import jobs, queues, transitions
+from .._store import jobs, notifications, queues, transitions
 from .._store.database import Database, Store
 from .._store.folder import StoreError
 from .._store.jobs import Job
 from .._store.lost import notice_lost
 from .._store.queues import Batch, Queue
-from ..errors import IncompatibleError
+from ..errors import IncompatibleError, InvalidRequestError
 from . import runner_lock
 
 #: `wait` gives up on a queue whose runner has died of an error this many times in a row.
 _MOST_CRASHES = 3
+#: Seconds that `wait` gives a `--notify` command. There is a limit, since that may itself wait.
+_NOTIFY_TIMEOUT = 30
 
 
 def this_queue() -> Queue:
@@ -36,16 +39,28 @@ def this_queue() -> Queue:
     return Queue(ledger_location().path, _schedulers.allocation())
 
 
-def wait(store: Store, ids: Sequence[int]) -> list[Job]:
+def choose(db: Database, choice: Choice) -> list[Job]:
+    """Returns the chosen jobs for a command that is to act on them, and so needs at least one."""
+    found = jobs.chosen(db, choice)
+    if not found:
+        raise InvalidRequestError(f"No job matches {choice}.", fix="See `gpusession history`.")
+    return found
+
+
+def wait(store: Store, choice: Choice, show_progress: Callable[[Sequence[int]], None]) -> list[Job]:
     """Blocks until these jobs have ended or cannot be started, and returns them as they are then.
 
-    With no ids it covers, like a shell's `wait`, every job that has not been waited for.
+    With an empty choice it covers, like a shell's `wait`, every job that has not been waited for.
+    *show_progress* is called with their ids after each look.
     """
     queue = this_queue()
-    if not ids:
-        own_token = os.path.basename(os.environ.get(JOB_VARIABLE, "?"))  # A job may call `wait`.
+    own_token = os.path.basename(os.environ.get(JOB_VARIABLE, "?"))  # A job may call `wait`.
+    if choice:
+        chosen = store.read(lambda db: choose(db, choice))
+        ids = [job.id for job in chosen if job.token != own_token]
+    else:
         ids = store.read(lambda db: queues.not_waited_for(db, queue, but_token=own_token))
-    left = {job.id for job in store.read(lambda db: jobs.by_ids(db, ids)) if not job.ended}
+    left = set(ids)
     keeper, began = _RunnerKeeper(store, queue), time.monotonic()
     said: set[str] = set()
     while True:
@@ -61,12 +76,28 @@ def wait(store: Store, ids: Sequence[int]) -> list[Job]:
                 console.say(notice)
         if obstacles:
             break
+        show_progress(ids)
         time.sleep(min(0.02 + (time.monotonic() - began) / 50, 1))
     found = store.read(lambda db: jobs.by_ids(db, ids))
     if found:
         with suppress(StoreError):
             store.write(lambda db: transitions.mark_waited_for(db, ids))
+    _wait_for_notifications(store, queue, {job.origin for job in found})
     return found
+
+
+def _wait_for_notifications(store: Store, queue: Queue, origins: Collection[int | None]) -> None:
+    """At the end of a Slurm job, whatever still runs after `wait` is killed."""
+    deadline = time.monotonic() + _NOTIFY_TIMEOUT
+    if notifications.unattended(store):
+        runner_lock.ensure_runner(store, queue)
+    while time.monotonic() < deadline:
+        pending = store.read(notifications.pending)
+        if not any(found.is_due and found.origin in origins for found in pending):
+            break
+        time.sleep(0.05)
+    for notice in _attention.about_notifications(store):
+        console.say(notice)
 
 
 class _RunnerKeeper:
@@ -108,22 +139,22 @@ class _RunnerKeeper:
         return None
 
 
-def cancel(store: Store, ids: Sequence[int] | None) -> list[Job]:
+def cancel(store: Store, choice: Choice | None) -> list[Job]:
     """Ends these jobs, or with None all submitted ones. Returns those that had ended already."""
     notice_lost(store)
 
-    def choose(db: Database) -> list[Job]:
-        return jobs.unfinished_submitted(db) if ids is None else jobs.by_ids(db, ids)
+    def find(db: Database) -> list[Job]:
+        return jobs.unfinished_submitted(db) if choice is None else choose(db, choice)
 
     def mark(db: Database) -> list[Job]:
-        chosen = choose(db)
+        chosen = find(db)
         transitions.request_cancel(db, chosen, time.time())
         return chosen
 
     try:
-        found = store.write(mark) if store.exists() else store.read(choose)
+        found = store.write(mark) if store.exists() else store.read(find)
     except StoreError:  # A job that is filling the disk must still be stoppable.
-        _end_processes([job for job in store.read(choose) if job.state in ACTIVE])
+        _end_processes([job for job in store.read(find) if job.state in ACTIVE])
         raise
     batches = {job.batch for job in found if job.batch}
     for queue in store.read(lambda db: {queues.batch(db, id).queue for id in batches}):

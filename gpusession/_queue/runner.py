@@ -3,7 +3,6 @@
 It keeps nothing that is not in the store, so it can be killed at any moment and started again.
 """
 
-import json
 import math
 import os
 import select
@@ -19,18 +18,18 @@ from typing import NamedTuple
 from .._core.backlog import Candidate, rank, to_stand_in_line
 from .._core.durations import parse_duration, show_limit
 from .._core.lifecycle import ENDED, FAILURE, Ending, State, Stop, describe_code
-from .._core.sizes import is_auto, parse_floor, parse_mem
 from .._launch.spec import STORED_OPTIONS
 from .._ledger.ledger import Ledger
 from .._os.descriptors import Descriptor
 from .._os.files import Location
-from .._store import jobs, queues, transitions
+from .._store import jobs, line_file, notifications, queues, transitions
 from .._store.database import Database, Store
 from .._store.folder import StateFolder, StoreError
 from .._store.lost import notice_lost
 from .._store.queues import OWN_LOCK, Batch, Queue
 from ..errors import GpuSessionError
-from . import runner_lock, supervisor
+from . import notifier, runner_lock, supervisor
+from .outlook import candidate_of
 
 assert sys.platform != "win32"
 
@@ -87,7 +86,9 @@ class _Survey(NamedTuple):
     hopeless: dict[int, Ending]
     #: The PIDs of the supervisors in line whose jobs are still queued.
     still_queued: set[int]
-    #: Whether any job is queued, or runs and so may be queued again.
+    #: The origins whose jobs have all ended, and whose `--notify` command has yet to be run.
+    to_notify: list[int]
+    #: Whether any job is queued, or runs and so may be queued again, or a notification is due.
     has_work: bool
 
 
@@ -102,6 +103,8 @@ class Runner:
         #: By the job's id.
         self._retry_at: dict[int, float] = {}
         self._crashes: Counter[int] = Counter()
+        self._notifiers = notifier.Notifiers(store, queue)
+        self._published: dict[int, int] | None = None
         fifo = queue.file(store.folder, "fifo")
         with suppress(FileExistsError):
             os.mkfifo(fifo, 0o600)
@@ -149,7 +152,15 @@ class Runner:
         for pid in [pid for pid, candidate in self._in_line.items() if candidate not in wanted]:
             del self._in_line[pid]
             os.kill(pid, supervisor.WITHDRAW)
+        self._publish_line()
+        self._notifiers.start(survey.to_notify)
         return survey.has_work
+
+    def _publish_line(self) -> None:
+        line = {pid: candidate.job for pid, candidate in self._in_line.items()}
+        if line != self._published:
+            line_file.write(self._store.folder, self._queue, line)
+            self._published = line
 
     def _survey(self, db: Database) -> _Survey:
         next_jobs, running = queues.next_jobs(db), queues.active_counts(db)
@@ -159,16 +170,21 @@ class Runner:
         awaited = {id for batch in waiting for id in batch.after}
         states = jobs.states_of(db, awaited | {c.job for c in self._in_line.values()})
 
+        running_of_origin: Counter[int] = Counter()
+        for id, count in running.items():
+            running_of_origin[self._batches[id].origin] += count
+
         candidates, hopeless = [], {}
         for batch in waiting:
             is_free = all(states.get(id, State.DONE) is State.DONE for id in batch.after)
-            is_free = is_free and running.get(batch.id, 0) < (batch.max_running or math.inf)
+            has_a_slot = running_of_origin[batch.origin] < (batch.max_running or math.inf)
+            is_free = is_free and has_a_slot and not batch.held
             try:
                 ending = _why_hopeless(batch, states, is_free=is_free)
                 if ending and queues.never_started(db, batch.id, limit=1):
                     hopeless[batch.id] = ending
                 elif is_free:
-                    candidates.append(_candidate(batch, next_jobs[batch.id]))
+                    candidates.append(candidate_of(batch, next_jobs[batch.id]))
             except GpuSessionError as error:  # A later release has stored a value of its own.
                 if queues.never_started(db, batch.id, limit=1):
                     note = f"It could not be started. {error}"
@@ -176,7 +192,16 @@ class Runner:
         still_queued = {
             pid for pid, c in self._in_line.items() if states.get(c.job) is State.QUEUED
         }
-        return _Survey(candidates, hopeless, still_queued, bool(ours))
+        to_notify = [found.origin for found in notifications.pending(db) if found.is_due]
+        candidates = self._first_of_each_origin(candidates)
+        return _Survey(candidates, hopeless, still_queued, to_notify, bool(ours or to_notify))
+
+    def _first_of_each_origin(self, candidates: list[Candidate]) -> list[Candidate]:
+        """The jobs of one `submit` keep their order, even if edits have changed their requests."""
+        firsts: dict[tuple[int, str], Candidate] = {}
+        for candidate in sorted(candidates, key=rank):
+            firsts.setdefault((self._batches[candidate.batch].origin, candidate.place), candidate)
+        return list(firsts.values())
 
     def _load_batches(self, db: Database, ids: list[int]) -> None:
         inode = self._store.inode()
@@ -192,7 +217,7 @@ class Runner:
     def _end_hopeless(self, hopeless: Mapping[int, Ending]) -> None:
         """Ends the unstarted jobs of these batches, and cancels all that were to follow them.
 
-        One pass is enough, since a job can only follow jobs of earlier batches.
+        One pass is enough, unless an edit has moved a job to a later batch than its dependants'.
         """
 
         def end(db: Database) -> None:
@@ -218,7 +243,7 @@ class Runner:
 
     def _passes(self, newcomer: Candidate, pid: int, wanted: list[Candidate]) -> bool:
         other = self._in_line[pid]
-        is_ahead = rank(newcomer) < rank(other) and newcomer.low == other.low
+        is_ahead = rank(newcomer) <= rank(other) and newcomer.low == other.low
         return is_ahead and (newcomer.next or other not in wanted)
 
     def _fork_supervisor(self, candidate: Candidate, turn: int) -> None:
@@ -244,6 +269,7 @@ class Runner:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+                self._notifiers.note_exit(pid, code)
                 if candidate := self._in_line.pop(pid, None):
                     self._retry_at[candidate.job] = time.monotonic() + _RETRY
                     if code not in _ORDINARY_ENDS:
@@ -274,13 +300,4 @@ def _why_hopeless(batch: Batch, states: Mapping[int, State], *, is_free: bool) -
 
 
 def _dependency_failed(id: int) -> Ending:
-    return Ending(stop=Stop.DEPENDENCY, note=f"It was to follow job {id}, which did not succeed.")
-
-
-def _candidate(batch: Batch, job: int) -> Candidate:
-    options = batch.options
-    low = options.get("priority") == "low"
-    mem = options.get("mem")
-    size = ("auto", parse_floor(mem)) if is_auto(mem) else parse_mem(mem)
-    request = json.dumps([size, options.get("mps", False), low])
-    return Candidate(job, batch.id, request, batch.place, low, bool(batch.next))
+    return Ending(stop=Stop.DEPENDENCY, note=f"{jobs.WAS_TO_FOLLOW} {id}, which did not succeed.")

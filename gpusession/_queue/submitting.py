@@ -1,31 +1,30 @@
-"""``gpusession submit``: checking a batch of jobs, and putting it into the store."""
+"""Checking the jobs of a `submit` or a `retry`, and putting them into the store."""
 
 import json
 import os
 import shlex
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._caps import console
-from .._claim.pin import unpinned
-from .._core.lifecycle import ENDED, Kind, State
+from .._core.lifecycle import Kind
+from .._core.request import Request
 from .._core.text import LONGEST_LABEL
-from .._gpu.simulation import SIMULATE_VARIABLE
 from .._launch import naming
-from .._launch.spec import TOO_NEW, check_program, parse_spec
+from .._launch.spec import TOO_NEW, check_program
 from .._os import logind
 from .._os.files import current_folder
-from .._session import check_possible
-from .._store import jobs, queues, transitions
+from .._store import jobs, notifications, queues, transitions
 from .._store.database import Database, Store
 from .._store.pruning import prune
-from .._store.queues import Batch
+from .._store.queues import Batch, Queue
 from .._store.transitions import NewJob
 from ..errors import InvalidRequestError
+from . import settings
 from .control import this_queue
 from .runner_lock import ensure_runner
+from .settings import RequestChecker, Settings, merge_options, parse_options
 
 
 class Command(NamedTuple):
@@ -35,66 +34,99 @@ class Command(NamedTuple):
     label: str
 
     @staticmethod
-    def of_arguments(argv: list[str]) -> "Command":
-        return Command(shlex.join(argv), argv, naming.label(argv))
+    def of_arguments(argv: list[str], label: str | None) -> "Command":
+        return Command(shlex.join(argv), argv, label or naming.label(argv))
 
     @staticmethod
-    def of_line(line: str, shell: str) -> "Command":
+    def of_line(line: str, shell: str, label: str | None) -> "Command":
         as_saved = os.fsdecode(line.encode())  # The shell gets the file's bytes in any locale.
-        label = naming.label(naming.main_command(line))
+        label = label or naming.label(naming.main_command(line))
         return Command(line, [shell, "-c", as_saved], label)
 
 
-class Scheduling(NamedTuple):
-    """Where a batch stands among the user's other jobs."""
+class Terms(NamedTuple):
+    """What several jobs ask for alike. Jobs with one `Terms` object share a batch in the store."""
 
+    options: Mapping[str, Any]
+    settings: Settings
+    #: A job that is repeated along with these stands for its new job.
     after: Sequence[int] = ()
+
+
+class Draft(NamedTuple):
+    """A job that is about to be queued."""
+
+    command: Command
+    folder: str
+    terms: Terms
+    #: The id of the ended job that it repeats.
+    retry_of: int | None = None
+
+
+class Scheduling(NamedTuple):
+    """What holds for a `submit` or a `retry` as a whole."""
+
     next: bool = False
     max_running: int | None = None
+    notify: str | None = None
+
+
+def drafts_of(
+    commands: Sequence[Command], options: Mapping[str, Any], after: Sequence[int]
+) -> list[Draft]:
+    """The jobs get this process's folder and environment."""
+    terms = Terms(merge_options({}, options), settings.own(), after)
+    folder = current_folder()
+    if folder is None:
+        raise InvalidRequestError("The current folder has been deleted.", fix="Go to another.")
+    return [Draft(command, folder, terms) for command in commands]
+
+
+def check(drafts: Sequence[Draft]) -> dict[int, Request]:
+    """Raises if any job could never run. Returns the request of each `Terms` object, by its `id`."""
+    checker, requests = RequestChecker(), {}
+    programs: set[tuple[str, str, str | None]] = set()
+    search_paths: dict[int, str | None] = {}
+    for command, folder, terms, _ in drafts:
+        is_new = id(terms) not in requests
+        if is_new:
+            search_paths[id(terms)] = terms.settings.environment.get("PATH")
+        program = command.argv[0], folder, search_paths[id(terms)]
+        # A job that it is to follow may be the one that builds the program.
+        if program not in programs and not terms.after:
+            programs.add(program)
+            parse_options(terms.options)  # A mistyped option is the likelier fault.
+            _check_program(command.argv[0], folder, terms.settings)
+        if is_new:
+            requests[id(terms)] = checker.check(terms.options, terms.settings)
+    return requests
+
+
+def _check_program(program: str, folder: str, job_settings: Settings) -> None:
+    if folder != current_folder():
+        os.chdir(folder)
+    with settings.applied(job_settings):
+        check_program(program)
 
 
 def submit(
-    store: Store, commands: Sequence[Command], options: Mapping[str, Any], scheduling: Scheduling
+    store: Store, drafts: Sequence[Draft], scheduling: Scheduling, *, only_once: bool = False
 ) -> list[int]:
     """Queues them all, or none, and returns their ids.
 
-    They get this process's folder and environment.
+    With *only_once*, it raises if another process has meanwhile retried one of the same jobs.
     """
-    if sys.platform == "linux":
-        from .._os.posix.foreground import undo_locale_coercion
-
-        undo_locale_coercion()
-    environment = unpinned(os.environ)
-    os.environ.clear()
-    os.environ.update(environment)
-    folder = current_folder()
-    spec = parse_spec(commands[0].argv, options, folder, commands[0].label)
-    if not scheduling.after:  # Otherwise the earlier job may be the one that builds it.
-        check_program(spec.argv[0])
-    check_possible(spec.request)
-    if folder is None:
-        raise InvalidRequestError("The current folder has been deleted.", fix="Go to another.")
-    queue, now, timeout = this_queue(), time.time(), spec.request.timeout
-    os.umask(umask := os.umask(0o077))
-    request = spec.request
-    place = request.count, request.devices, request.models, os.getenv("CUDA_VISIBLE_DEVICES")
-    deadline = None if timeout is None else now + timeout
-    after, is_next, max_running = scheduling
-    stored = {**options, TOO_NEW: True} if request.floor else options
-    batch = Batch(0, *queue, stored, after, is_next, max_running, deadline, json.dumps(place))
-    is_simulated = bool(os.getenv(SIMULATE_VARIABLE))
+    queue = this_queue()
+    requests = check(drafts)
 
     def add(db: Database) -> list[int]:
         prune(db, store.folder)
-        jobs.by_ids(db, scheduling.after)
-        batch_id = queues.add_batch(db, batch, environment, umask)
-        ids = []
-        for text, argv, own_label in commands:
-            label = (options.get("label") or own_label)[:LONGEST_LABEL]
-            job = NewJob(
-                Kind.SUBMIT, now, label, text, folder, argv, options, batch_id, is_simulated
-            )
-            ids.append(transitions.add(db, job).id)
+        if only_once:
+            _check_not_retried(db, drafts)
+        writer = _Writer(db, queue, scheduling)
+        ids = [writer.add(draft, requests[id(draft.terms)]) for draft in drafts]
+        if scheduling.notify:
+            notifications.add(db, writer.origin, scheduling.notify)
         return ids
 
     ids = store.write(add)
@@ -111,35 +143,60 @@ def submit(
     return ids
 
 
-def again(store: Store, id: int, options: Mapping[str, Any], scheduling: Scheduling) -> list[int]:
-    """Queues an earlier job anew, in its own folder. Options that are given replace its own."""
-    [job] = store.read(lambda db: jobs.by_ids(db, [id]))
-    if not job.argv or not job.folder:
-        problem = f"Job {id} was a {job.kind} inside a program, so there is no command to repeat."
-        raise InvalidRequestError(problem, fix="Submit that program instead.")
-    batch = store.read(lambda db: queues.batch(db, job.batch or 0)) if job.batch else None
-    if batch and not scheduling.after:
-        scheduling = scheduling._replace(after=_still_to_follow(store, batch.after))
-    # The environment of another Slurm job would name GPUs that are no longer ours.
-    if batch and batch.queue == this_queue():
-        environment, umask = store.read(lambda db: queues.environment_and_umask(db, job.batch or 0))
-        os.environ.clear()
-        os.environ.update(environment)
-        os.umask(umask)
-    try:
-        os.chdir(job.folder)
-    except OSError as error:
-        raise InvalidRequestError(
-            f"The folder of job {id}, {job.folder!r}, cannot be used: {error.strerror}."
-        ) from None
-    command = Command(job.command or "", job.argv, job.label or "")
-    return submit(store, [command], {**(job.options or {}), **options}, scheduling)
+def _check_not_retried(db: Database, drafts: Sequence[Draft]) -> None:
+    for job in jobs.by_ids(db, [draft.retry_of for draft in drafts if draft.retry_of]):
+        if job.retried_as:
+            raise InvalidRequestError(
+                f"Job {job.id} has just been retried as job {job.retried_as}.",
+                fix="Nothing more was queued.",
+            )
 
 
-def _still_to_follow(store: Store, ids: Sequence[int]) -> list[int]:
-    """Returns those of these jobs that have not ended."""
-    states = store.read(lambda db: jobs.states_of(db, ids))
-    for id, state in states.items():
-        if state in ENDED and state is not State.DONE:
-            console.say(f"it was to follow job {id}, which did not succeed. It starts anyway.")
-    return [id for id, state in states.items() if state not in ENDED]
+class _Writer:
+    """Adds the jobs of one origin, and a batch whenever a job has other terms than those before."""
+
+    def __init__(self, db: Database, queue: Queue, scheduling: Scheduling) -> None:
+        self._db, self._queue, self._scheduling = db, queue, scheduling
+        self._now = time.time()
+        self.origin = 0
+        #: By the `id` of a `Terms` object: the id of its batch, and whether it is simulated.
+        self._batches: dict[int, tuple[int, bool]] = {}
+        self._new_id_of: dict[int, int] = {}
+
+    def add(self, draft: Draft, request: Request) -> int:
+        (text, argv, label), folder, terms, retry_of = draft
+        if id(terms) not in self._batches:
+            batch = self._add_batch(terms, request, label)
+            self._batches[id(terms)] = batch, terms.settings.is_simulated
+        batch, is_simulated = self._batches[id(terms)]
+        label, options = label[:LONGEST_LABEL], terms.options
+        job = NewJob(Kind.SUBMIT, self._now, label, text, folder, argv, options, batch, is_simulated)
+        if retry_of is None:
+            return transitions.add(self._db, job).id
+        self._new_id_of[retry_of] = transitions.add_retry(self._db, job, retry_of).id
+        return self._new_id_of[retry_of]
+
+    def _add_batch(self, terms: Terms, request: Request, label: str) -> int:
+        after = [self._new_id_of.get(id, id) for id in terms.after]
+        jobs.by_ids(self._db, after)
+        environment, options = terms.settings.environment, terms.options
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        # Release 46dd17f would show every job of a grid with the label as it was typed.
+        is_template = "{" in options.get("label", "") and options["label"] != label
+        if request.floor or self.origin or is_template:
+            options = {**options, TOO_NEW: True}
+        batch = Batch(
+            0,
+            *self._queue,
+            options=options,
+            after=after,
+            next=self._scheduling.next,
+            max_running=self._scheduling.max_running,
+            deadline=None if request.timeout is None else self._now + request.timeout,
+            place=json.dumps([request.count, request.devices, request.models, visible]),
+            origin=self.origin,
+            precedence=self.origin,
+        )
+        batch_id = queues.add_batch(self._db, batch, environment, terms.settings.umask)
+        self.origin = self.origin or batch_id
+        return batch_id

@@ -17,6 +17,7 @@ from .._claim.caller import Caller
 from .._claim.notice import Notice
 from .._core.lifecycle import FAILURE, Ending, State, Stop, error_line
 from .._launch import command
+from .._launch.advice import for_command_line
 from .._launch.child import Child
 from .._launch.lease_handle import OwnLease
 from .._launch.spec import Spec, parse_spec
@@ -88,10 +89,11 @@ class _Supervisor:
             self._end(Ending(stop=Stop.WAIT_TIMEOUT, note=error.problem))
         except (LedgerError, NoGpuError) as error:
             # It could run when it was submitted. A fault of the machine must not empty the queue.
-            self._stay_queued(str(error))
+            self._stay_queued(for_command_line(error))
             return
         except GpuSessionError as error:
-            self._end(Ending(FAILURE, Stop.FAULT, f"It could not be started. {error}"))
+            note = f"It could not be started. {for_command_line(error)}"
+            self._end(Ending(FAILURE, Stop.FAULT, note))
         except Exception as error:
             traceback.print_exc()
             line = error_line("".join(traceback.format_exception_only(error)))

@@ -66,19 +66,42 @@ attempts (
     PRIMARY KEY (job, number)
 )
 """
+_PARTS = """
+parts (
+    batch INTEGER PRIMARY KEY, origin INTEGER NOT NULL,
+    held INTEGER NOT NULL, precedence INTEGER NOT NULL
+)
+"""
+_RETRIES = "retries (job INTEGER PRIMARY KEY, retry_of INTEGER NOT NULL)"
+_NOTIFICATIONS = """
+notifications (origin INTEGER PRIMARY KEY, command TEXT NOT NULL, sent REAL, error TEXT)
+"""
+_ADDED_TABLES = (_ATTEMPTS, _PARTS, _RETRIES, _NOTIFICATIONS)
 #: What a store of release 46dd17f lacks.
 _ADDITIONS = (
     "ALTER TABLE jobs ADD COLUMN error TEXT",
     "ALTER TABLE runs ADD COLUMN held INTEGER",
-    f"CREATE TABLE {_ATTEMPTS}",
+    "ALTER TABLE jobs ADD COLUMN arguments TEXT",
+    *(f"CREATE TABLE {table}" for table in _ADDED_TABLES),
+    "CREATE INDEX parts_by_origin ON parts (origin)",
+    "CREATE INDEX retries_by_original ON retries (retry_of)",
     # A trigger also runs when that release, which knows nothing of attempts, prunes a job.
     "CREATE TRIGGER prune_attempts AFTER DELETE ON jobs "
     "BEGIN DELETE FROM attempts WHERE job = OLD.id; END",
+    "CREATE TRIGGER prune_retries AFTER DELETE ON jobs "
+    "BEGIN DELETE FROM retries WHERE job = OLD.id; END",
+    # A supervisor of that release may already wait for a job when it is edited or held. It writes
+    # no attempt, and gives its lease back if it finds that it has changed no row.
+    "CREATE TRIGGER keep_edited_jobs_queued BEFORE UPDATE OF state ON jobs "
+    "WHEN OLD.state = 'queued' AND NEW.state = 'running' "
+    "AND EXISTS (SELECT 1 FROM parts WHERE batch = OLD.batch) "
+    "AND NOT EXISTS (SELECT 1 FROM attempts WHERE job = OLD.id AND number = NEW.attempts) "
+    "BEGIN SELECT RAISE(IGNORE); END",
 )
 #: These columns hold JSON, which can also carry a path or an argument that is not valid UTF-8.
 _JSON = {
     *("label", "command", "words", "folder", "options", "gpus", "note", "parking", "error"),
-    *("ledger", "after", "environment", "uuids"),
+    *("ledger", "after", "environment", "uuids", "arguments"),
 }
 
 
@@ -197,7 +220,8 @@ class Store:
             for statement in _ADDITIONS:
                 db.execute(statement)
         else:  # Reading changes nothing, and so also works on a disk that cannot be written.
-            db.execute(f"CREATE TEMPORARY TABLE {_ATTEMPTS}")
+            for table in _ADDED_TABLES:
+                db.execute(f"CREATE TEMPORARY TABLE {table}")
 
     def _create_tables(self, db: Database) -> None:
         for statement in _SCHEMA.split(";"):

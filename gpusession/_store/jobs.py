@@ -1,10 +1,13 @@
 """Jobs and their attempts, as they are read from the store. docs/store.md describes each column."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._core.lifecycle import ACTIVE, Kind, State
+from .._core.choice import Choice
+from .._core.lifecycle import ACTIVE, FAILURES, Kind, State
+from .._core.text import LONGEST_LABEL
 from ..errors import InvalidRequestError
 from .database import Database
 
@@ -12,8 +15,19 @@ IS_ACTIVE = "state IN ({})".format(", ".join(f"'{state}'" for state in sorted(AC
 IS_QUEUED = f"state = '{State.QUEUED}'"
 #: The note of a queued job begins with this if the machine, and not a lack of room, holds it up.
 CANNOT_START = "It cannot start yet."
+#: And that of a cancelled job with this, if a job that it was to follow did not succeed.
+WAS_TO_FOLLOW = "It was to follow job"
+#: It takes the origin twice.
+OF_ORIGIN = "batch IN (SELECT ? UNION SELECT batch FROM parts WHERE origin = ?)"
+_LARGEST_ID = 2**63 - 1
 #: Old releases of SQLite take no more values in one query.
 _MOST_VALUES = 999
+_JOBS = """
+SELECT jobs.*, COALESCE(origin, jobs.batch) AS origin, held AND ended IS NULL AS held,
+    (SELECT retry_of FROM retries WHERE job = jobs.id) AS retry_of,
+    (SELECT MAX(job) FROM retries WHERE retry_of = jobs.id) AS retried_as
+FROM jobs LEFT JOIN parts USING (batch)
+"""
 
 
 class JobKey(NamedTuple):
@@ -65,10 +79,21 @@ class Job(NamedTuple):
     cancel_asked: int
     parks: int
     parking: dict[str, Any] | None
+    #: What tells a task from the others of its function.
+    arguments: str | None
+    #: The same for all jobs of one `submit` or `retry`, whichever batch an edit has moved them to.
+    origin: int | None
+    held: bool
+    retry_of: int | None
+    retried_as: int | None
 
     @property
     def key(self) -> JobKey:
         return JobKey(self.id, self.submitted)
+
+    @property
+    def is_editable(self) -> bool:
+        return self.state is State.QUEUED and self.batch is not None and self.attempts == 0
 
 
 class AttemptRow(NamedTuple):
@@ -104,18 +129,76 @@ def get(db: Database, key: JobKey) -> Job | None:
 
 def by_ids(db: Database, ids: Iterable[int]) -> list[Job]:
     """Returns these jobs in the order given. An id that does not exist is an error."""
-    found = []
-    for id in dict.fromkeys(ids):
-        rows = where(db, "id = ?", id) if 0 < id < 2**63 else []
-        if not rows:
+    wanted = list(dict.fromkeys(ids))
+    possible = [id for id in wanted if 0 < id <= _LARGEST_ID]
+    found: dict[int, Job] = {}
+    for start in range(0, len(possible), _MOST_VALUES):
+        some = possible[start : start + _MOST_VALUES]
+        rows = where(db, f"id IN ({', '.join('?' for _ in some)})", *some)
+        found.update((job.id, job) for job in rows)
+    for id in wanted:
+        if id not in found:
             raise InvalidRequestError(f"There is no job {id}.", fix="See `gpusession history`.")
-        found += rows
-    return found
+    return [found[id] for id in wanted]
 
 
 def since(db: Database, time: float) -> list[Job]:
     """Returns the jobs that had not ended by this Unix time."""
     return where(db, "ended IS NULL OR ended >= ?", time)
+
+
+def chosen(db: Database, choice: Choice) -> list[Job]:
+    """Returns the jobs that the choice covers, by id. An id that does not exist is an error."""
+    found = by_ids(db, choice.ids)
+    for first, last in choice.ranges:
+        found += where(db, "id BETWEEN ? AND ?", min(first, _LARGEST_ID), min(last, _LARGEST_ID))
+    for label in choice.labels:
+        # The jobs of a grid also go by their label as it was typed, with its braces.
+        as_option = json.dumps({"label": label})[1:-1]
+        as_shown = json.dumps(label[:LONGEST_LABEL])
+        found += where(db, "label = ? OR INSTR(options, ?)", as_shown, as_option)
+    for member in by_ids(db, choice.batches):
+        found += of_origin(db, member.origin) if member.origin else [member]
+    return sorted({job.id: job for job in found}.values(), key=lambda job: job.id)
+
+
+def of_origin(db: Database, origin: int) -> list[Job]:
+    """Returns the jobs of one `submit` or `retry`."""
+    return where(db, OF_ORIGIN, origin, origin)
+
+
+def unretried_failures(db: Database) -> list[Job]:
+    """Returns the submitted jobs that went wrong, and that no later job repeats."""
+    states = ", ".join(f"'{state}'" for state in sorted(FAILURES))
+    return where(db, f"state IN ({states}) AND batch IS NOT NULL AND retried_as IS NULL")
+
+
+def unretried_dependants(db: Database) -> list[Job]:
+    """Returns the jobs that a failure before them has cancelled, and that no later job repeats."""
+    condition = f"state = '{State.CANCELLED}' AND note LIKE ? AND retried_as IS NULL"
+    return where(db, condition, f'"{WAS_TO_FOLLOW}%')
+
+
+def latest_retry(db: Database, id: int) -> int:
+    """Follows a job's retries to the last one. For a job with none, it returns *id*."""
+    while True:
+        [(retry,)] = db.execute("SELECT MAX(job) FROM retries WHERE retry_of = ?", id)
+        if retry is None:
+            return id
+        id = retry
+
+
+def queued(db: Database) -> list[Job]:
+    return where(db, IS_QUEUED)
+
+
+def held_ids(db: Database) -> list[int]:
+    query = f"SELECT id FROM jobs WHERE {IS_QUEUED} AND batch IN (SELECT batch FROM parts WHERE held)"
+    return sorted(id for (id,) in db.execute(query))
+
+
+def is_empty(db: Database) -> bool:
+    return not db.execute("SELECT 1 FROM jobs LIMIT 1")
 
 
 def unfinished_submitted(db: Database) -> list[Job]:
@@ -187,10 +270,10 @@ def times_of(job: Job, attempts: Sequence[AttemptRow], now: float) -> Times:
 def where(db: Database, condition: str, *values: object) -> list[Job]:
     """Returns the jobs that match, by id. Other releases' stores have more or fewer columns."""
     jobs = []
-    for row in db.select(f"SELECT * FROM jobs WHERE {condition}", *values):
+    for row in db.select(f"{_JOBS} WHERE {condition}", *values):
         row["argv"] = row["words"]
         row["kind"], row["state"] = Kind(row["kind"]), State(row["state"])
-        row["simulated"] = bool(row["simulated"])
+        row["simulated"], row["held"] = bool(row["simulated"]), bool(row["held"])
         jobs.append(Job._make(map(row.get, Job._fields)))
     # With ORDER BY, SQLite would read the whole table and not use the condition's index.
     return sorted(jobs, key=lambda job: job.id)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from .._os.descriptors import Descriptor
 from .database import Database, Store
 from .folder import StateFolder, is_locked
-from .jobs import IS_ACTIVE, IS_QUEUED, JobKey
+from .jobs import IS_ACTIVE, IS_QUEUED, OF_ORIGIN, JobKey
 
 #: The runner of every release holds the first lock. Today's holds the second as well.
 SHARED_LOCK, OWN_LOCK = "lock", "lock2"
+_OF_A_PART = ("origin", "held", "precedence")
 
 
 class Queue(NamedTuple):
@@ -38,7 +39,11 @@ class Queue(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The jobs of one `submit`, and all that they have in common but their environment."""
+    """All that some jobs of one `submit` have in common, but their environment.
+
+    A batch never changes. An edit moves its jobs to a new batch, which is a *part* of the same
+    origin. So are the batches after the first, if a `retry` needs several.
+    """
 
     id: int
     ledger: str
@@ -50,6 +55,11 @@ class Batch(NamedTuple):
     deadline: float | None
     #: The same for batches that may go to the same GPUs.
     place: str
+    #: The id of the first batch of its `submit` or `retry`. A new batch with 0 is its own origin.
+    origin: int = 0
+    held: bool = False
+    #: Of the batches that are to go next, the highest goes first. For a new batch, 0 is its id.
+    precedence: int = 0
 
     @property
     def queue(self) -> Queue:
@@ -59,11 +69,20 @@ class Batch(NamedTuple):
 def add_batch(db: Database, new: Batch, environment: Mapping[str, str], umask: int) -> int:
     """Returns the id that the batch is given, whatever id it comes with."""
     fields = new._asdict() | {"id": None, "environment": environment, "umask": umask}
-    return db.insert("batches", fields)
+    part = {name: fields.pop(name) for name in _OF_A_PART}
+    id = db.insert("batches", fields)
+    if new.origin:
+        db.insert("parts", part | {"batch": id, "precedence": new.precedence or id})
+    return id
 
 
 def batch(db: Database, id: int) -> Batch:
-    [row] = db.select(f"SELECT {', '.join(Batch._fields)} FROM batches WHERE id = ?", id)
+    query = (
+        f"SELECT {', '.join(Batch._fields)} FROM batches LEFT JOIN parts ON batch = id WHERE id = ?"
+    )
+    [row] = db.select(query, id)
+    if row["origin"] is None:
+        row |= {"origin": id, "held": False, "precedence": id}
     return Batch(**row)
 
 
@@ -82,6 +101,16 @@ def active_counts(db: Database) -> dict[int, int]:
     """Returns how many jobs of each batch are running or parked, by the batch's id."""
     query = f"SELECT batch, COUNT(*) FROM jobs WHERE {IS_ACTIVE} AND batch GROUP BY batch"
     return dict(db.execute(query))
+
+
+def may_start_a_job(db: Database, batch_id: int) -> bool:
+    """Returns whether neither a hold nor `--max-running` keeps the batch's next job back."""
+    found = batch(db, batch_id)
+    if found.held or found.max_running is None:
+        return not found.held
+    query = f"SELECT COUNT(*) FROM jobs WHERE {IS_ACTIVE} AND {OF_ORIGIN}"
+    [(running,)] = db.execute(query, found.origin, found.origin)
+    return bool(running < found.max_running)
 
 
 def never_started(db: Database, batch_id: int, limit: int = -1) -> list[JobKey]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from .._caps import console
 from .._core import lifecycle
 from .._core.lifecycle import Conclusion, Ending, Finish, State
-from . import jobs, memory_samples, transitions
+from . import jobs, memory_samples, queues, transitions
 from .database import Database, Store
 from .folder import StateFolder, StoreError, Token
 from .jobs import Job, JobKey, LeaseFigures
@@ -51,7 +51,7 @@ class Recorder:
     def start_attempt(
         self, lease: LeaseFigures, pid: int | None = None, at: float | None = None
     ) -> bool:
-        """Returns False if the job must not start, since it was cancelled while it was queued."""
+        """Returns False if the job must not start, since it was cancelled or edited meanwhile."""
         may_start = True
         with self._tolerating():
             self._take_token()
@@ -60,7 +60,9 @@ class Recorder:
 
         def start(db: Database, key: JobKey) -> None:
             nonlocal may_start
-            may_start = transitions.start_attempt(db, key, token, lease, now)
+            may_start = self._is_due(db, key) and transitions.start_attempt(
+                db, key, token, lease, now
+            )
             if may_start and process:
                 process(db, key)
 
@@ -148,6 +150,9 @@ class Recorder:
         """For an attempt that is over already, and so needs no token."""
         self._changes.append(lambda db, key: transitions.start_attempt(db, key, None, lease, at))
 
+    def _is_due(self, db: Database, key: JobKey) -> bool:
+        return True
+
     def _take_token(self) -> None:
         if self.token is None:
             self.token = Token(self.folder, "job")
@@ -222,6 +227,16 @@ class SubmittedJobRecorder(Recorder):
 
     So an attempt starts only once that is on the disk, and its end is tried for a whole day.
     """
+
+    def __init__(self, job: Job, folder: StateFolder) -> None:
+        super().__init__(job, folder)
+        self._batch = job.batch or 0
+
+    def _is_due(self, db: Database, key: JobKey) -> bool:
+        """If the job was edited during the wait, its lease is for what it no longer asks for."""
+        job = jobs.get(db, key)
+        is_unchanged = job is not None and job.batch == self._batch
+        return is_unchanged and queues.may_start_a_job(db, self._batch)
 
     def _flush_end(self, recorders: Sequence[Recorder]) -> None:
         # The lease has ended, so waiting for room on the disk keeps nobody from a GPU.

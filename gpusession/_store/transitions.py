@@ -27,6 +27,7 @@ class NewJob(NamedTuple):
     options: Mapping[str, Any] | None = None
     batch: int | None = None
     simulated: bool = False
+    arguments: str | None = None
 
 
 def add(db: Database, new: NewJob) -> JobKey:
@@ -35,6 +36,19 @@ def add(db: Database, new: NewJob) -> JobKey:
     fields["words"] = fields.pop("argv")
     fields |= {"kind": new.kind.value, "state": State.QUEUED.value}
     return JobKey(db.insert("jobs", fields), new.submitted)
+
+
+def add_retry(db: Database, new: NewJob, retry_of: int) -> JobKey:
+    """Creates a job that repeats one which has ended."""
+    key = add(db, new)
+    db.insert("retries", {"job": key.id, "retry_of": retry_of})
+    return key
+
+
+def edit(db: Database, job: Job, batch: int, options: Mapping[str, Any]) -> None:
+    """Moves a job that has not started to another batch. *job* was read in this transaction."""
+    assert job.is_editable, job
+    _change(db, job, {"batch": batch, "options": options, "note": None})
 
 
 def start_attempt(
@@ -131,11 +145,18 @@ def end_wait(db: Database, key: JobKey, ending: Ending, now: float) -> None:
 
 
 def request_cancel(db: Database, found: Iterable[Job], now: float) -> None:
-    """Cancels the queued jobs at once. The others are CANCELLED when their attempts end."""
+    """Cancels the queued jobs at once. The others are CANCELLED when their attempts end.
+
+    The jobs were read in this transaction.
+    """
+    asked = {"cancel_asked": int(now), "waited_for": True}
+    cancelled = lifecycle.conclude(Ending(stop=Stop.CANCEL))
+    assert isinstance(cancelled, Finish)
     for job in found:
-        if not job.ended:
-            _change(db, job, {"cancel_asked": int(now), "waited_for": True})
-            end_wait(db, job.key, Ending(stop=Stop.CANCEL), now)
+        if job.state is State.QUEUED:
+            _move(db, job, cancelled.state, {**asked, "ended": now, "note": cancelled.note})
+        elif not job.ended:
+            _change(db, job, asked)
 
 
 def conclude_unwatched(db: Database, seen: Job, ending: Ending, last_seen: float) -> None:

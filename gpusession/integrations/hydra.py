@@ -61,7 +61,8 @@ class Sweep:
             futures = []
             for overrides, config, pool in zip(batch, configs, pools, strict=True):
                 run = functools.partial(_run, *shared, config, _targets_in_script(config))
-                futures.append(pool.submit(Alias(run, self._function, filter_overrides(overrides))))
+                own = filter_overrides(overrides)
+                futures.append(pool.submit(Alias(run, self._function, own, " ".join(own))))
             results = list(map(_result, futures, configs))
             on_error.pop_all()
         return results
