@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
 from ._os import processes
 from ._os.native import system
-from ._store import queues, unstarted_tasks
+from ._store import jobs, line_file, queues, unstarted_tasks
 from ._store.database import Store
 from .errors import GpuSessionError
 
@@ -50,6 +50,8 @@ class LeaseStatus:
     #: For how long it has been parked, and the budget that it will take again. Its `memory` is 0.
     parked_seconds: float | None = None
     parked_memory: int | None = None
+    #: Its id in your history, if it is one of your own jobs.
+    job: int | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class WaiterStatus:
     age: float
     stopped: bool
     priority: str = "normal"
+    #: Its id in your history, if it is one of your own submitted jobs.
+    job: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -237,7 +241,7 @@ def _with_own_jobs(found: Status) -> Status:
             return replace(found, queued_tasks=tasks)
         counts = store.read(queues.queued_counts)
         return replace(
-            found,
+            _with_job_ids(found, store, counts),
             queued_jobs=sum(n for queue, n in counts.items() if queue.ledger == found.ledger),
             queued_tasks=tasks,
             stalled=any(queue.ledger == found.ledger for queue in queues.stalled(store)),
@@ -245,6 +249,27 @@ def _with_own_jobs(found: Status) -> Status:
         )
     except (GpuSessionError, OSError):
         return replace(found, queued_jobs=None, queued_tasks=None)
+
+
+def _with_job_ids(found: Status, store: Store, own_queues: Iterable[queues.Queue]) -> Status:
+    # Another user's process in a container may have the same PID as one of ours.
+    ids = {(job.pid, job.label): job.id for job in store.read(jobs.with_a_launcher) if job.pid}
+    in_line: dict[int, int] = {}
+    for own_queue in own_queues:
+        in_line |= line_file.read(store.folder, own_queue)
+    waiting = store.read(lambda db: jobs.by_ids(db, jobs.states_of(db, in_line.values())))
+    labels = {job.id: job.label for job in waiting}
+    ids |= {(pid, labels[id]): id for pid, id in in_line.items() if id in labels}
+
+    def with_id(lease: LeaseStatus) -> LeaseStatus:
+        parts = tuple(map(with_id, lease.parts))
+        return replace(lease, job=ids.get((lease.pid or 0, lease.label)), parts=parts)
+
+    return replace(
+        found,
+        gpus=tuple(replace(gpu, leases=tuple(map(with_id, gpu.leases))) for gpu in found.gpus),
+        queue=tuple(replace(w, job=ids.get((w.pid, w.label))) for w in found.queue),
+    )
 
 
 def _gpu(card: Card, room: accounting.Room | None, snapshot: Snapshot) -> GpuStatus:

@@ -38,7 +38,9 @@ def execute(options: argparse.Namespace) -> int:
         if job.attempts:
             reason = "had already started"
         else:
-            reason = "had already ended" if job.kind is Kind.SUBMIT else "did not come from `submit`"
+            reason = (
+                "had already ended" if job.kind is Kind.SUBMIT else "did not come from `submit`"
+            )
         reasons.setdefault(reason, []).append(job.id)
     for reason, ids in reasons.items():
         console.say(f"not changed: {name_jobs(ids)}, which {reason}.")

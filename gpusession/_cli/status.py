@@ -82,9 +82,8 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
     for waiter in machine.queue:
         asked = "(stopped)" if waiter.stopped else waiter.request
         asked += ", low priority" if waiter.priority == "low" else ""
-        yield from _row(
-            waiter.pid, waiter.user, waiter.label or "", show_duration(waiter.age), asked, ""
-        )
+        label = _with_id(waiter.job, waiter.label)
+        yield from _row(waiter.pid, waiter.user, label, show_duration(waiter.age), asked, "")
     yield from map(Text, backlog(machine))
     for text in warnings(machine):
         yield Text(text, "red")
@@ -106,7 +105,9 @@ def _bar(gpu: GpuStatus, marks: str) -> Text:
 
 
 def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
-    label = "(entry cannot be read)" if lease.pid is None else indent + (lease.label or "")
+    label = indent + _with_id(lease.job, lease.label)
+    if lease.pid is None:
+        label = "(entry cannot be read)"
     use = f"{amount(lease.used)} of {amount(lease.memory)}"
     if lease.parked_seconds is not None:
         use = "parked"
@@ -124,6 +125,10 @@ def _lease(lease: LeaseStatus, indent: str) -> Iterator[Text]:
         yield Text(f"{_INDENT}{text}", "red" if lease.strayed else "yellow")
     for part in lease.parts:
         yield from _lease(part, f"{indent}> ")
+
+
+def _with_id(job: int | None, label: str | None) -> str:
+    return f"[{job}] {label or ''}" if job else label or ""
 
 
 def _row(

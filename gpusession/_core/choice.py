@@ -37,7 +37,7 @@ def parse_choice(
 ) -> Choice:
     """Reads words such as ``3``, ``3-7`` and ``3,5``."""
     ids, ranges = [], []
-    for word in (part for word in words for part in word.split(",")):
+    for word in (part for given in words for part in given.split(",")):
         if ends := re.fullmatch(r"\s*(\d{1,30})-(\d{1,30})\s*", word):
             first, last = int(ends[1]), int(ends[2])
             if first > last:

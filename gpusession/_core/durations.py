@@ -22,7 +22,7 @@ def parse_duration(name: str, value: object) -> float:
     if not seconds >= 0:
         raise InvalidRequestError(
             f"{name}={value!r} is not a length of time.",
-            fix="Give a number of seconds, or text such as '90s', '10m', '1h30m', '1:30:00' or '2d'.",
+            fix="Give a number of seconds, or text such as '90s', '1h30m', '1:30:00' or '2d'.",
         )
     return seconds
 

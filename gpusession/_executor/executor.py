@@ -153,7 +153,18 @@ class Executor(concurrent.futures.Executor):
         label = self._request.label or name
         shown = fn.title if isinstance(fn, Alias) else short_arguments(fn, args, kwargs)
         self._dispatcher.add(
-            Task(future, name, label, identity, call, now, setup, destinations, deadline, shown or None)
+            Task(
+                future,
+                name,
+                label,
+                identity,
+                call,
+                now,
+                setup,
+                destinations,
+                deadline,
+                shown or None,
+            )
         )
         return future
 

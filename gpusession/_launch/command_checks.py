@@ -53,7 +53,9 @@ def hint(program: str) -> str:
     if os.access(program, os.X_OK):
         return f" Did you mean ./{path}?"
     as_script = " To run it as one script, put `bash` before it." if program.endswith(".sh") else ""
-    return f" To queue a job for each of its lines, use `gpusession submit --file {path}`.{as_script}"
+    return (
+        f" To queue a job for each of its lines, use `gpusession submit --file {path}`.{as_script}"
+    )
 
 
 def hides_our_path(argv: list[str]) -> str | None:

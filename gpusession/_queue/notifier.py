@@ -1,6 +1,6 @@
 """Running a batch's `--notify` command, in a fork of the runner that outlives it.
 
-The command counts as sent only once it has ended. So a kill can delay or repeat it, but not lose it.
+The command counts as sent only once it has ended. A kill can delay or repeat it, but not lose it.
 """
 
 import os

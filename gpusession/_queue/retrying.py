@@ -27,10 +27,7 @@ class Selection(NamedTuple):
 
 def select(db: Database, choice: Choice, *, only_failed: bool, since: float | None) -> Selection:
     """Returns the ended jobs that `retry` repeats, and says which of the chosen it leaves out."""
-    if choice:
-        found = with_commands(choose(db, choice), choice)
-    else:
-        found = jobs.unretried_failures(db)
+    found = with_commands(choose(db, choice), choice) if choice else jobs.unretried_failures(db)
     if since is not None:
         found = [job for job in found if not job.ended or job.ended >= since]
     elif found and not choice:
@@ -48,13 +45,14 @@ def select(db: Database, choice: Choice, *, only_failed: bool, since: float | No
 
 
 def with_commands(found: Sequence[Job], choice: Choice) -> list[Job]:
-    """Leaves out tasks and sessions. It is an error if one was named, or if nothing else is left."""
+    """Leaves out tasks and sessions. It raises if one was named, or if nothing else is left."""
     commands = [job for job in found if job.argv and job.folder]
     named = set(choice.ids)
     for job in found:
         if not (job.argv and job.folder) and (job.id in named or not commands):
             raise InvalidRequestError(
-                f"Job {job.id} was a {job.kind} inside a program, so there is no command to repeat.",
+                f"Job {job.id} was a {job.kind} inside a program, so there is no command to "
+                "repeat.",
                 fix="Submit that program instead.",
             )
     return commands
@@ -145,7 +143,9 @@ class _Repeater:
 
     def _still_to_follow(self, job: Job, batch: Batch) -> list[int]:
         """Returns the jobs that it was to follow, or their retries, which have yet to run."""
-        ids = [id if id in self._repeated else jobs.latest_retry(self._db, id) for id in batch.after]
+        ids = [
+            id if id in self._repeated else jobs.latest_retry(self._db, id) for id in batch.after
+        ]
         awaited = []
         for id, state in jobs.states_of(self._db, ids).items():
             if id in self._repeated or state not in ENDED:

@@ -5,6 +5,7 @@ import os
 import shlex
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._caps import console
@@ -44,7 +45,8 @@ class Command(NamedTuple):
         return Command(line, [shell, "-c", as_saved], label)
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Terms:
     """What several jobs ask for alike. Jobs with one `Terms` object share a batch in the store."""
 
     options: Mapping[str, Any]
@@ -82,23 +84,23 @@ def drafts_of(
     return [Draft(command, folder, terms) for command in commands]
 
 
-def check(drafts: Sequence[Draft]) -> dict[int, Request]:
-    """Raises if any job could never run. Returns the request of each `Terms` object, by its `id`."""
+def check(drafts: Sequence[Draft]) -> dict[Terms, Request]:
+    """Raises if any job could never run. Returns the request that each of the terms make."""
     checker, requests = RequestChecker(), {}
     programs: set[tuple[str, str, str | None]] = set()
-    search_paths: dict[int, str | None] = {}
+    search_paths: dict[Terms, str | None] = {}
     for command, folder, terms, _ in drafts:
-        is_new = id(terms) not in requests
+        is_new = terms not in requests
         if is_new:
-            search_paths[id(terms)] = terms.settings.environment.get("PATH")
-        program = command.argv[0], folder, search_paths[id(terms)]
+            search_paths[terms] = terms.settings.environment.get("PATH")
+        program = command.argv[0], folder, search_paths[terms]
         # A job that it is to follow may be the one that builds the program.
         if program not in programs and not terms.after:
             programs.add(program)
             parse_options(terms.options)  # A mistyped option is the likelier fault.
             _check_program(command.argv[0], folder, terms.settings)
         if is_new:
-            requests[id(terms)] = checker.check(terms.options, terms.settings)
+            requests[terms] = checker.check(terms.options, terms.settings)
     return requests
 
 
@@ -124,7 +126,7 @@ def submit(
         if only_once:
             _check_not_retried(db, drafts)
         writer = _Writer(db, queue, scheduling)
-        ids = [writer.add(draft, requests[id(draft.terms)]) for draft in drafts]
+        ids = [writer.add(draft, requests[draft.terms]) for draft in drafts]
         if scheduling.notify:
             notifications.add(db, writer.origin, scheduling.notify)
         return ids
@@ -159,18 +161,20 @@ class _Writer:
         self._db, self._queue, self._scheduling = db, queue, scheduling
         self._now = time.time()
         self.origin = 0
-        #: By the `id` of a `Terms` object: the id of its batch, and whether it is simulated.
-        self._batches: dict[int, tuple[int, bool]] = {}
+        #: The id of the batch on these terms, and whether its GPUs are simulated.
+        self._batches: dict[Terms, tuple[int, bool]] = {}
         self._new_id_of: dict[int, int] = {}
 
     def add(self, draft: Draft, request: Request) -> int:
         (text, argv, label), folder, terms, retry_of = draft
-        if id(terms) not in self._batches:
+        if terms not in self._batches:
             batch = self._add_batch(terms, request, label)
-            self._batches[id(terms)] = batch, terms.settings.is_simulated
-        batch, is_simulated = self._batches[id(terms)]
+            self._batches[terms] = batch, terms.settings.is_simulated
+        batch, is_simulated = self._batches[terms]
         label, options = label[:LONGEST_LABEL], terms.options
-        job = NewJob(Kind.SUBMIT, self._now, label, text, folder, argv, options, batch, is_simulated)
+        job = NewJob(
+            Kind.SUBMIT, self._now, label, text, folder, argv, options, batch, is_simulated
+        )
         if retry_of is None:
             return transitions.add(self._db, job).id
         self._new_id_of[retry_of] = transitions.add_retry(self._db, job, retry_of).id

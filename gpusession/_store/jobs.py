@@ -193,7 +193,9 @@ def queued(db: Database) -> list[Job]:
 
 
 def held_ids(db: Database) -> list[int]:
-    query = f"SELECT id FROM jobs WHERE {IS_QUEUED} AND batch IN (SELECT batch FROM parts WHERE held)"
+    query = (
+        f"SELECT id FROM jobs WHERE {IS_QUEUED} AND batch IN (SELECT batch FROM parts WHERE held)"
+    )
     return sorted(id for (id,) in db.execute(query))
 
 

@@ -1,11 +1,13 @@
 """The one way in which a launcher or a session writes its job into the store."""
 
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from .._boot._gpusession_reports import JOB_ID_VARIABLE
 from .._caps import console
 from .._core import lifecycle
 from .._core.lifecycle import Conclusion, Ending, Finish, State
@@ -269,6 +271,13 @@ def write_together(recorders: Sequence[Recorder]) -> None:
     finally:
         for recorder in recorders:
             recorder._drop_token()
+
+
+def note_own_arguments(text: str) -> None:
+    """Lets a task say what tells it from the others, if that is known only once it runs."""
+    if id := os.environ.get(JOB_ID_VARIABLE):
+        with suppress(StoreError):
+            Store(timeout=1).write(lambda db: transitions.note_arguments(db, int(id), text))
 
 
 @contextmanager

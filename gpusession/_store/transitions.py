@@ -190,6 +190,10 @@ def note_checkpoint(db: Database, key: JobKey, parking: Mapping[str, object]) ->
         _change(db, job, {"parking": parking})
 
 
+def note_arguments(db: Database, id: int, text: str) -> None:
+    db.update("jobs", {"arguments": text}, f"id = ? AND {jobs.IS_ACTIVE}", id)
+
+
 def set_note(db: Database, key: JobKey, note: str, *, if_in: State) -> None:
     job = jobs.get(db, key)
     if job is not None and job.state is if_in:

@@ -30,6 +30,7 @@ from .._executor.naming import Alias
 from .._executor.setup.libraries import imported_frameworks
 from .._executor.worker import RemoteTraceback
 from .._os.channel import Channel
+from .._store.recorder import note_own_arguments
 from ..errors import GpuSessionError, InvalidRequestError
 from . import _remote as remote
 from ._remote import Pickled, Remote
@@ -271,8 +272,10 @@ def _run_trial(objective: bytes, address: str, number: int) -> None:
     except OSError:  # The study has ended.
         return
     channel.send(number)
-    if not isinstance(channel.receive(), int):
+    trial_number = channel.receive()
+    if not isinstance(trial_number, int):
         return
+    note_own_arguments(f"trial {trial_number}")
     try:
         value = pickle.loads(objective)(_RemoteTrial("trial"))
         outcome = list(map(_plain, value)) if isinstance(value, Sequence) else _plain(value)

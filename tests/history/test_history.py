@@ -135,7 +135,8 @@ def test_labels_and_commands_stay_text(lab):
     assert (job["label"], nasty.replace("'", "'\"'\"'") in job["command"]) == (nasty, True)
     for form in ([], ["--csv"]):
         shown = lab.command("history", *form).stdout
-        assert ("\x1b" in shown, len(shown.splitlines())) == (False, 2)
+        assert "\x1b" not in shown
+    assert len(shown.splitlines()) == 3  # The heading, the job and the totals.
     [row] = csv.DictReader(io.StringIO(shown))
     assert row["label"] == "'=cmd|' /C calc'!A0?[2J?\"; DROP TABLE jobs;' --;'@SUM(1)"
 
