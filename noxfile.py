@@ -68,7 +68,7 @@ def tests(session):
 @nox.session(tags=["heavy"])
 def slow(session):
     """The tests that would take the default suite past five minutes."""
-    install(session, "test", "jax")
+    install(session, "test", "jax", "-e", ".[monitor]")
     pytest(session, "-n", "3", "-m", "slow")
 
 
@@ -183,6 +183,15 @@ def slurm(session):
 
 
 @nox.session(tags=["heavy"])
+def prometheus(session):
+    """A real Prometheus reads the monitor's metrics through node-exporter, on loopback."""
+    if not all(map(shutil.which, ["prometheus", "promtool", "prometheus-node-exporter"])):
+        session.skip("On Debian: apt install prometheus prometheus-node-exporter")
+    install(session, "test")
+    pytest(session, "tests/frameworks/test_prometheus.py")
+
+
+@nox.session(tags=["heavy"])
 def windows(session):
     """Locks, crashes and the queue under Wine."""
     install(session, "test")
@@ -238,6 +247,7 @@ def bench(session):
         "overhead",
         "queueing",
         "jobs",
+        "usage",
         *(["peers", "throughput", "sizing", "parking", "warm_starts"] if cuda_major() else []),
     ]
     for part in session.posargs or parts:

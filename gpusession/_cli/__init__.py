@@ -27,6 +27,8 @@ _COMMANDS = {
     "resume": "bring a parked job back, ahead of all waiters",
     "history": "list your jobs and sessions, and how each one ended",
     "status": "show the GPUs, their leases and who waits",
+    "monitor": "record who uses the GPUs, for `usage` and for Prometheus",
+    "usage": "report the GPU-hours of each user and each GPU",
     "doctor": "examine the machine and an environment",
     "explain": "name the likely cause of a GPU error in a log",
     "spark-discover": "print the GPUs as Spark's resource JSON",

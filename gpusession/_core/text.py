@@ -1,5 +1,6 @@
 """Other people's text, made safe to show."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ def inert(text: str, longest: int | None = LONGEST_LABEL) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def spreadsheet_cell(text: str) -> str:
+    """Keep a spreadsheet from running text as a formula. Some also split cells at a semicolon."""
+    return re.sub(r"(^|;)(?=[\s\"]*[-=+@])", r"\1'", inert(text, None))
 
 
 class Table(NamedTuple):

@@ -239,13 +239,13 @@ class Store:
         )
 
 
-def load_sqlite() -> ModuleType:
+def load_sqlite(needed_by: str = "the job store") -> ModuleType:
     """Imports `sqlite3`, which a Python that was built without SQLite's headers lacks."""
     try:
         import sqlite3
     except ImportError as error:
         raise StoreError(
-            f"This Python has no SQLite, which the job store needs ({error}).",
+            f"This Python has no SQLite, which {needed_by} needs ({error}).",
             fix="Use another Python, or install SQLite's headers and build this one again.",
         ) from None
     return sqlite3

@@ -107,13 +107,14 @@ def test_the_last_error_skips_what_libraries_print_on_their_way_out():
     assert last_error("epoch 1\nValueError: no\nwandb: synced\n").startswith("ValueError: no")
 
 
-def test_no_sql_stands_outside_the_store():
+def test_no_sql_stands_outside_the_store_and_the_usage_file():
     package = Path(gpusession.__file__).parent
     statement = re.compile(r"\b(SELECT .*FROM|INSERT INTO|UPDATE \w+ SET|DELETE FROM|PRAGMA)\b")
     with_sql = {
-        path.relative_to(package).parts[0]
+        path.relative_to(package).as_posix()
         for path in package.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and statement.search(str(node.value))
     }
-    assert with_sql == {"_store"}
+    outside = {path for path in with_sql if not path.startswith("_store/")}
+    assert outside == {"_usage/file.py", "_usage/recording.py", "_usage/totals.py"}

@@ -202,6 +202,10 @@ class Machine:
         for index in self._family(gpu):
             self._header.devices[index].lost = True
 
+    def start_driver(self):
+        """Take back `init_error`."""
+        self._header.init_error = 0
+
     def set_mode(self, gpu, mode):
         self._device(gpu).mode = _MODES[mode]
 
