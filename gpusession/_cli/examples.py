@@ -31,6 +31,14 @@ EXAMPLES = {
         "gpusession history 12",
     ),
     "status": ("gpusession status --watch",),
+    "monitor": (
+        "gpusession monitor --prometheus textfiles/gpusession.prom",
+        "gpusession monitor --once --every 5m",
+    ),
+    "usage": (
+        "gpusession usage --since 7d",
+        "gpusession usage --since 2026-11-01 --until 2026-11-30 --html november.html",
+    ),
     "doctor": ("gpusession doctor --python .venv/bin/python",),
     "explain": ("gpusession explain train.log",),
     "spark-discover": ("gpusession spark-discover --script",),

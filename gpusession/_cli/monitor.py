@@ -26,10 +26,10 @@ def execute(options: argparse.Namespace) -> int:
             fix="A minute suits most machines.",
         )
     monitor = Monitor(every, options.prometheus)
-    # When systemd stops it, it is to leave no draft and no journal behind.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.once:
         return 0 if monitor.sample() else 2
+    # When systemd stops it, it is to leave no draft and no journal behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         monitor.run()
     return 0

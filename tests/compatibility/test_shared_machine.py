@@ -1,5 +1,6 @@
 """A release and today's code share one machine, whichever of them came first."""
 
+import json
 import shutil
 import signal
 import sys
@@ -40,6 +41,17 @@ def child_of(lab, parent, version):
     env = parent("dict(os.environ)")
     boot = env["PYTHONPATH"].split(":")[0]
     return lab.process(**env | {"PYTHONPATH": f"{boot}:{version['PYTHONPATH']}"})
+
+
+@pytest.mark.slow
+def test_the_monitor_counts_the_leases_and_waiters_of_a_release(lab, using, release):
+    theirs = using(release, lab)
+    lab.holder("0.5", **theirs)
+    lab.waiter(**theirs)
+    ours = using(TODAY, lab) | {"GPUSESSION_USAGE": str(lab.folder / "usage.db")}
+    assert lab.command("monitor", "--once", "--every", "1h", **ours).returncode == 0
+    [user] = json.loads(lab.command("usage", "--json", **ours).stdout)["users"]
+    assert (user["gpu_hours"], user["waited_hours"]) == pytest.approx((0.5, 1), rel=1e-3)
 
 
 @both_ways

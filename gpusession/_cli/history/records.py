@@ -2,14 +2,13 @@
 
 import csv
 import json
-import re
 import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._core.lifecycle import Kind
-from ..._core.text import inert
+from ..._core.text import inert, spreadsheet_cell
 from ..._store.folder import StateFolder
 from ..._store.jobs import AttemptRow, Job, Times
 
@@ -83,5 +82,4 @@ def _cell(key: str, value: object) -> object:
         return " ".join(map(str, value))
     if not isinstance(value, str):
         return value
-    # A spreadsheet runs a cell that starts like a formula. Some also split cells at a semicolon.
-    return re.sub(r"(^|;)(?=[\s\"]*[-=+@])", r"\1'", inert(value, None))
+    return spreadsheet_cell(value)
