@@ -248,8 +248,9 @@ def bench(session):
         "queueing",
         "jobs",
         "usage",
-        *(["peers", "throughput", "sizing", "parking", "warm_starts"] if cuda_major() else []),
     ]
+    if cuda_major():
+        parts += ["peers", "throughput", "sizing", "parking", "warm_starts", "computing_time"]
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)
 

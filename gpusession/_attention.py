@@ -5,7 +5,7 @@ import time
 from ._core.choice import count_jobs, show_ids
 from ._core.lifecycle import Kind, State
 from ._core.text import inert
-from ._parking import orders
+from ._parking import orders, orphans
 from ._parking.orders import Order
 from ._store import jobs, lost, notifications, queues
 from ._store.database import Store
@@ -32,6 +32,7 @@ def about_notifications(store: Store) -> list[str]:
 
 def about_jobs(store: Store) -> list[str]:
     """Names the jobs that will not go on by themselves."""
+    orphans.unpause(store)  # That takes milliseconds, so it needs nobody.
     found, folder = [], store.folder
     for job in store.read(jobs.with_a_checkpoint):
         token, resume = job.token or "", f"`gpusession resume {job.id}`"

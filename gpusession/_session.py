@@ -222,6 +222,7 @@ def _wait_for_lease(
         limits=claim.limits,
         server=mps_server(request, claim.count) if not machine.simulated else None,
         slack=claim.slack,
+        auto=request.auto,
     )
     lease, sizer = PROCESS.new_lease(machine, request.label), None
     lease.meter.start(PROCESS.pin.caps, err_high=request.auto)
@@ -232,6 +233,10 @@ def _wait_for_lease(
 
     def wanted() -> Want:
         now = sizer.want() if sizer else want
+        if (now.auto or now.low) and not (now.parent or machine.simulated):
+            from ._claim.expected_load import with_load
+
+            now = with_load(now, machine, request.identity)
         return now._replace(size=leftovers.at_least(now.size)) if leftovers else now
 
     try:

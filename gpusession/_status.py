@@ -52,6 +52,12 @@ class LeaseStatus:
     parked_memory: int | None = None
     #: Its id in your history, if it is one of your own jobs.
     job: int | None = None
+    #: The share of its time in which it keeps a GPU working, when it has that GPU to itself.
+    load: float | None = None
+    #: Whether it is working now, whether it is paused, and if so for whom.
+    working: bool | None = None
+    paused: bool = False
+    paused_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,8 @@ class GpuStatus:
     fault: str | None = None
     #: All that leases can have: its memory, less the driver's reserve and the display's.
     capacity: int | None = None
+    #: The share of the last second in which it was working.
+    load: float | None = None
 
 
 @dataclass(frozen=True)
@@ -172,6 +180,10 @@ def remarks(lease: LeaseStatus) -> str:
     if lease.parked_seconds is not None:
         away = show_duration(lease.parked_seconds)
         found.append(f"parked for {away}, and needs {amount(lease.parked_memory)} to come back")
+    if lease.load is not None:
+        found.append(f"load {lease.load:.0%}")
+    if lease.paused:
+        found.append(f"paused for {lease.paused_for}")
     if lease.can_park:
         found.append("can be parked")
     if lease.idle_seconds is not None:
@@ -222,14 +234,22 @@ def shared_status(machine: Machine) -> Status:
     """Returns what is the same for every user. It touches neither a store nor the ledger's lock."""
     snapshot, _ = machine.glance(machine.uuids)
     rooms = accounting.rooms(snapshot)
+    gpus = [_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards]
     return Status(
-        tuple(_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards),
+        tuple(
+            _with_load(gpu, machine, card) for gpu, card in zip(gpus, machine.cards, strict=True)
+        ),
         tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
         machine.simulated,
         machine.ledger.location.path,
         host=socket.gethostname(),
         time=snapshot.now,
     )
+
+
+def _with_load(gpu: GpuStatus, machine: Machine, card: Card) -> GpuStatus:
+    shares = None if gpu.fault else machine.gpus.working(card, time.time() - 1.3)
+    return gpu if shares is None else replace(gpu, load=round(min(1.0, sum(shares.values())), 2))
 
 
 def _with_own_jobs(found: Status) -> Status:
@@ -359,6 +379,10 @@ def _lease(
         strayed=strayed,
         priority=_priority(lease.low),
         can_park=lease.offer is not None,
+        load=lease.load.share if lease.load else None,
+        working=lease.working,
+        paused=lease.paused_for is not None,
+        paused_for=lease.paused_for,
     )
     if lease.idle_since is None:
         return found

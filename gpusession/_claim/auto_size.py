@@ -83,10 +83,7 @@ class Sizer:
         shared = [uuid for uuid in large if uuid in self._rooms and self._owners(self._rooms[uuid])]
         if len(large) - len(shared) < default.count and self._most >= LEAST_BUDGET:
             return default._replace(size=Size(nbytes=self._most))
-        places = (
-            n for uuid, n in zip(default.gpus, default.preferences, strict=False) if uuid in large
-        )
-        return default._replace(gpus=tuple(large), preferences=tuple(places))
+        return default.only_on(large)
 
     def _announce(self) -> None:
         assert self._estimate is not None

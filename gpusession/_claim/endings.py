@@ -14,7 +14,7 @@ from .lease import HeldLease
 
 
 def figures_of(lease: HeldLease) -> LeaseFigures:
-    simulated = lease.machine.simulated
+    simulated, load = lease.machine.simulated, lease.activity.measured_load()
     return LeaseFigures(
         label=lease.holder.label,
         gpus=[card.index for card in lease.cards],
@@ -22,6 +22,7 @@ def figures_of(lease: HeldLease) -> LeaseFigures:
         budget=lease.budget,
         peak=None if simulated else lease.meter.need(),
         simulated=simulated,
+        load=load.share if load else None,
     )
 
 
@@ -79,4 +80,6 @@ def memory_sample(grant: Grant, ending: Ending, largest_part: int = 0) -> Memory
     if not peak and outcome != "out_of_memory":
         return None
     held = lease.meter.need(with_caches=True)
-    return MemorySample(identity, Run(outcome, lease.budget, peak, held))
+    return MemorySample(
+        identity, Run(outcome, lease.budget, peak, held), lease.activity.measured_load()
+    )

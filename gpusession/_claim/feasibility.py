@@ -11,8 +11,6 @@ from .._core.request import describe
 from .._gpu.machine import Machine
 from ..errors import GpuSessionError, InvalidRequestError, NoGpuError, Reason
 
-_FINAL = ("prohibited", "too_small", "share_too_small", "over_limit")
-
 
 class Feasibility:
     """Tells a request that has to wait from one that can never be granted."""
@@ -34,7 +32,7 @@ class Feasibility:
     def check(self, verdict: Verdict) -> None:
         """Raise once no amount of waiting could help. It is called with each refusal in turn."""
         want = self._want
-        final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in _FINAL}
+        final = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in placement.FINAL}
         inside = any(room.within for room in verdict.rooms.values())
         impossible = len(verdict.fits) - len(final) < want.count
         if inside and (impossible or self._parent_is_in_the_way(verdict)):

@@ -89,13 +89,9 @@ class HeldLease:
             since = max(now, within.since + 0.001) if within else now
             lease = Lease(fresh_id(), self.holder, parts, size, since, now, want.parent)
             self.activity.start()
-            lease = lease._replace(
-                idle_after=self.activity.idle_after,
-                watcher=os.getpid(),
-                low=want.low,
-                limits=want.limits,
-                server=want.server,
-            )
+            self.activity.expected = want.load
+            lease = lease._replace(idle_after=self.activity.idle_after, watcher=os.getpid())
+            lease = want.as_lease(lease)
             self.entry = Entry(self.machine.ledger.location, lease)
         self.readings = [verdict.rooms[uuid].reading for uuid in parts]
         self.offer = min(verdict.rooms[uuid].offer for uuid in parts)
@@ -196,7 +192,22 @@ class HeldLease:
         if not self.record.released:
             if self.activity.may_be_working(self.record):
                 self.entry.heartbeat()
+            self._publish_work()
             self.watchdog.look(self.record, self.meter.overrun)
+
+    def _publish_work(self) -> None:
+        entry, working, load = self.entry, self.activity.working, self.activity.published_load()
+        assert entry is not None
+        before = entry.value.load
+        if before and load:
+            differences = load.share - before.share, load.while_working - before.while_working
+            load = load if max(map(abs, differences)) > 0.05 else before
+
+        def write(folder: Folder) -> None:
+            entry.write(folder, entry.value._replace(working=working, load=load))
+
+        if (working, load) != (entry.value.working, before):
+            self.machine.ledger.locked(write, deadline=time.monotonic())
 
     def _write_holder(self, holder: Holder) -> None:
         entry, self.holder = self.entry, holder

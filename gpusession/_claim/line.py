@@ -86,7 +86,7 @@ class Line:
     def join(self, folder: Folder, me: Waiter, entries: int) -> None:
         """Write or refresh our entry, under the lock of a ledger that has so many *entries*."""
         lease = self._lease
-        if lease.wait and lease.wait.value.want != me.want:
+        if lease.wait and (lease.wait.value.want, lease.wait.value.barred) != (me.want, me.barred):
             # An entry has its GPUs in its name. The new one keeps the turn, under the same lock.
             lease.stop_waiting()
         if lease.wait is None:
@@ -114,6 +114,8 @@ class Line:
             names = ", ".join(reasons.who(lease.holder) for lease in parks)
             brief = f"{names} will be parked for it"
             details.append(f"{brief}.")
+        if me.is_held_back:
+            brief = "; ".join(dict.fromkeys(f.detail for f in verdict.fits.values() if f.detail))
         if _held_by_own_pool(verdict):
             details.append(_OWN_POOL)
             brief += f". {_OWN_POOL}"

@@ -132,6 +132,7 @@ class Wait:
             self._leave_line(folder, view.snapshot)
         elif self._line:
             self._line.check(view.mine)
+            self._me = self._me._replace(barred=view.mine.barred)
             self._line.join(folder, self._me, entries=len(view.files))
         return view
 
@@ -165,7 +166,7 @@ class Wait:
         if contents.dead:
             return None
         view = self._judge(snapshot, contents)
-        if view.mine.grant:
+        if view.mine.grant or view.mine.barred != self._me.barred:
             return None
         self._prepare_line().check(view.mine)
         return view

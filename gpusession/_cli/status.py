@@ -67,7 +67,8 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
         if gpu.fault:
             yield Text.assemble(title, "  ", (f"cannot be used: {gpu.fault}", "red"))
             continue
-        yield Text.assemble(title, f"  {gpu.name}, {amount(gpu.total)}{mode}")
+        load = "" if gpu.load is None else f", load {gpu.load:.0%}"
+        yield Text.assemble(title, f"  {gpu.name}, {amount(gpu.total)}{mode}{load}")
         yield _bar(gpu, marks)
         for lease in gpu.leases:
             yield from _lease(lease, "")

@@ -4,7 +4,7 @@ They are named tuples because each frozen dataclass would add a millisecond to e
 Annotations kept as text would add to it too, since each is compiled.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from ..errors import Reason as Reason  # Pickles find it here.
@@ -103,6 +103,16 @@ class Parked(NamedTuple):
     budget: int
 
 
+class Load(NamedTuple):
+    """The share of its time in which a job keeps a GPU working, when it has that GPU to itself."""
+
+    #: Over its whole run, and over those seconds of it in which it did any work.
+    share: float
+    while_working: float
+    #: How long such a run takes, if that is known.
+    seconds: float | None
+
+
 class Limit(NamedTuple):
     """The most that a scheduler allows on one GPU."""
 
@@ -146,6 +156,13 @@ class Lease(NamedTuple):
     limits: tuple[Limit, ...] = ()
     #: If it is a client of an MPS server, a name for that server.
     server: str | None = None
+    #: Whether ``mem="auto"`` has sized it, and so packs it by load.
+    auto: bool = False
+    load: Load | None = None
+    #: Whether it is working on the GPU now. None if it does not say.
+    working: bool | None = None
+    #: If it is paused, for whom.
+    paused_for: str | None = None
 
     @property
     def is_leaving(self) -> bool:
@@ -184,6 +201,22 @@ class Want(NamedTuple):
     least: int = 0
     #: Whether it does that only where no working lease is in the way, whose end would bring more.
     waits_for_leases: bool = False
+    #: Whether it is packed by load, and the load that its job has had before.
+    auto: bool = False
+    load: Load | None = None
+    #: The GPUs on which it has seen work that no lease publishes, such as an outsider's.
+    seen_working: tuple[str, ...] = ()
+
+    def only_on(self, gpus: Collection[str]) -> "Want":
+        """Return the same request for those of its GPUs that are among *gpus*."""
+        places = (n for uuid, n in zip(self.gpus, self.preferences, strict=False) if uuid in gpus)
+        kept = tuple(uuid for uuid in self.gpus if uuid in gpus)
+        return self._replace(gpus=kept, preferences=tuple(places))
+
+    def as_lease(self, lease: Lease) -> Lease:
+        """Return *lease* with all that it keeps of this request."""
+        lease = lease._replace(low=self.low, limits=self.limits, server=self.server)
+        return lease._replace(auto=self.auto, load=self.load)
 
     @property
     def awaited(self) -> Size:
@@ -206,6 +239,20 @@ class Waiter(NamedTuple):
     arrival: int
     turn: int
     stopped: bool = False
+    #: The GPUs that a rule kept it from when it last looked. Earlier releases know no such rules,
+    #: so they are not shown these GPUs, nor the waiter at all if too few are left.
+    barred: tuple[str, ...] = ()
+
+    @property
+    def open_gpus(self) -> tuple[str, ...]:
+        if not self.barred:
+            return self.want.gpus
+        return tuple(uuid for uuid in self.want.gpus if uuid not in self.barred)
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether rules alone keep it waiting, so that it reserves nothing."""
+        return bool(self.barred) and len(self.open_gpus) < self.want.count
 
 
 class Snapshot(NamedTuple):

@@ -1,6 +1,6 @@
 """Whether a request fits a room, and which of the rooms that fit are best."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -10,6 +10,11 @@ from .sizes import LEAST_BUDGET, GiB, MiB, Size
 
 #: A released session that holds no more than this has only its context left.
 IDLE_CONTEXT = GiB + 256 * MiB
+
+#: The causes that no amount of waiting removes.
+FINAL = ("prohibited", "too_small", "share_too_small", "over_limit")
+#: Seconds. A lease that is younger, and has not worked yet, is taken to be starting up.
+_START_UP = 30
 
 #: How far apart two GPUs are, by UUID: 0 for NVLink, 1 for a PCIe switch, 2 for anything else.
 Distance = Callable[[str, str], int]
@@ -23,6 +28,8 @@ class Fit(NamedTuple):
     short: int = 0
     #: Whether the budget is the largest room that is free, and less than was asked for.
     is_partial: bool = False
+    #: If a rule is the cause, what the user is told.
+    detail: str = ""
 
 
 def slack(nominal: int) -> int:
@@ -129,9 +136,9 @@ def _fit_or_less(room: Room, want: Want) -> Fit:
         return in_full
     at_least = fit(room, want._replace(size=Size(nbytes=want.least), least=0))
     others = [tenant for tenant in room.tenants if tenant.lease.id != want.replaces]
-    working = sum(tenant.amount for tenant in others if _is_working(tenant))
-    if want.waits_for_leases and working and not _ruled_out(room, Size(), want.least):
-        return Fit(cause="in_use", short=working)
+    in_use = sum(tenant.amount for tenant in others if _is_in_use(tenant))
+    if want.waits_for_leases and in_use and not _ruled_out(room, Size(), want.least):
+        return Fit(cause="in_use", short=in_use)
     if at_least.cause:
         return at_least
     if room.is_clearing or room.unsettled:  # The room is about to become larger.
@@ -141,7 +148,7 @@ def _fit_or_less(room: Room, want: Want) -> Fit:
     return Fit(max(want.least, min(sizes) // MiB * MiB), is_partial=True)
 
 
-def _is_working(tenant: Tenant) -> bool:
+def _is_in_use(tenant: Tenant) -> bool:
     return not (tenant.lasting or tenant.lease.idle_since is not None or is_idle_context(tenant))
 
 
@@ -154,7 +161,7 @@ def shrinks(room: Room, want: Want) -> bool:
 
 
 def choose(
-    rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want, distance: Distance
+    rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want, distance: Distance, now: float
 ) -> list[str]:
     """Return the UUIDs of the best `want.count` rooms in *fits*, in the order for CUDA."""
     if want.least:
@@ -173,17 +180,39 @@ def choose(
         groups = ({u: f for u, f in fits.items() if places.get(u, 0) == n} for n in order)
         fits = next((group for group in groups if len(group) >= want.count), fits)
 
-    def preference(uuid: str) -> tuple[bool, float, int]:
+    work = _work(rooms, fits, want, now)
+
+    def preference(uuid: str) -> tuple[bool, float, float, int]:
         room = rooms[uuid]
         shrunk = fits[uuid].budget < nominal(room, want.size) - STRAY
         # Rounded, so that a few stray MiB do not decide.
         emptiness, free = round(room.free / room.size, 2), room.free // GiB
-        return (shrunk, emptiness, free) if want.policy == "pack" else (shrunk, -emptiness, -free)
+        if want.policy == "pack":
+            return shrunk, 0, emptiness, free
+        return shrunk, work.get(uuid, 0), -emptiness, -free
 
     ranked = sorted(fits, key=preference)
     group = ranked[:1] if want.count == 1 else _closest(rooms, ranked, want.count, distance)
     # Collective libraries expect every process to list its GPUs in the same order.
     return [uuid for uuid in fits if uuid in group]
+
+
+def _work(
+    rooms: Mapping[str, Room], uuids: Collection[str], want: Want, now: float
+) -> dict[str, float]:
+    """Return the sum of the loads on each of these GPUs, or nothing if no work is seen on any."""
+    leases = {uuid: [tenant.lease for tenant in rooms[uuid].tenants] for uuid in uuids}
+    if not (want.seen_working or any(e.working for found in leases.values() for e in found)):
+        return {}
+    work = {}
+    for uuid, found in leases.items():
+        total = 1.0 if uuid in want.seen_working else 0.0
+        for lease in found:
+            # Jobs that start together would otherwise all go to the GPU that is quiet just now.
+            if lease.working or (now - lease.since < _START_UP and not lease.released):
+                total += lease.load.while_working if lease.load else 1
+        work[uuid] = round(total, 1)
+    return work
 
 
 def _closest(

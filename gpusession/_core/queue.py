@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .accounting import Room, Tenant, rooms, unattributed
 from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
-from .placement import Distance, Fit, choose, fit, shrinks, tightest
+from .placement import FINAL, Distance, Fit, choose, fit, shrinks, tightest
 from .sizes import Size
 
 #: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
@@ -35,6 +35,8 @@ class Verdict(NamedTuple):
     hopeless: bool = False
     #: The ids of the leases that are to be parked for it.
     parks: tuple[str, ...] = ()
+    #: The GPUs that a rule keeps it from. It reserves nothing there.
+    barred: tuple[str, ...] = ()
 
     def size_for(self, want: Want) -> Size:
         """Returns the size of the lease that this grant makes."""
@@ -60,7 +62,8 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
             on_host: rooms(snapshot if on_host else unattributed(snapshot), parent)
             for on_host in {waiter.holder.on_host for waiter in line}
         }
-        verdicts.update(_Round(views, line, distance, set() if parent else just_granted).serve())
+        granted = set() if parent else just_granted
+        verdicts.update(_Round(views, line, distance, granted, snapshot.now).serve())
     return verdicts
 
 
@@ -102,6 +105,8 @@ def guide(waiters: Iterable[Waiter], me: Waiter) -> Waiter | None:
 
     A waiter with no guide is a lookout. Only lookouts read the GPUs while they wait.
     """
+    if me.barred:  # It has to see for itself when a rule lets it go, and show that to the others.
+        return None
     wanted = set(me.want.gpus)
     earlier = (w for w in waiters if (w.arrival, w.id) < (me.arrival, me.id) and not w.stopped)
     if me.want.is_hidden_from_old_releases:  # Any other waiter may be one that would never wake it.
@@ -143,7 +148,9 @@ class _Round:
         line: Sequence[Waiter],
         distance: Distance,
         just_granted: set[str],
+        now: float,
     ) -> None:
+        self.now = now
         #: The rooms as they look on the host (True) and in a container (False).
         self.views = views
         self.line = list(line)
@@ -163,11 +170,11 @@ class _Round:
         """Judge each waiter in turn, and return the verdicts by id."""
         verdicts = {}
         # A sweep asks the same thing hundreds of times.
-        refused: dict[tuple[Want, bool], Verdict] = {}
+        refused: dict[tuple[Want, bool, int], Verdict] = {}
         while self.line:
             waiter = self.line.pop(0)
-            case = waiter.want, waiter.holder.on_host
-            verdict = verdicts[waiter.id] = refused.get(case) or self._judge(*case)
+            case = waiter.want, waiter.holder.on_host, waiter.holder.uid
+            verdict = verdicts[waiter.id] = refused.get(case) or self._judge(waiter)
             if verdict.grant:
                 if not waiter.want.low and not waiter.want.parent:
                     self.just_granted.update(verdict.grant)
@@ -178,9 +185,32 @@ class _Round:
                 refused[case] = verdict
         return verdicts
 
-    def _judge(self, want: Want, on_host: bool) -> Verdict:
-        view = self.views[on_host]
+    def _judge(self, waiter: Waiter) -> Verdict:
+        """Apply the rules, and then judge the waiter by memory on the GPUs that they leave it."""
+        want, view = waiter.want, self.views[waiter.holder.on_host]
         rooms = {uuid: view[uuid] for uuid in want.gpus if uuid in view}
+        bars = self._bars(waiter, rooms)
+        if not bars:
+            return self._judge_by_memory(want, rooms)
+        narrowed = want.only_on([uuid for uuid in want.gpus if uuid not in bars])
+        open_rooms = {uuid: room for uuid, room in rooms.items() if uuid not in bars}
+        fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
+        fits |= {uuid: bar for uuid, bar in bars.items() if fits[uuid].cause not in FINAL}
+        if len(narrowed.gpus) < want.count:
+            return Verdict(rooms, fits, barred=tuple(bars))
+        verdict = self._judge_by_memory(narrowed, open_rooms)
+        return verdict._replace(rooms=rooms, fits={**fits, **verdict.fits}, barred=tuple(bars))
+
+    def _bars(self, waiter: Waiter, rooms: Mapping[str, Room]) -> dict[str, Fit]:
+        want, uid = waiter.want, waiter.holder.uid
+        if not (want.auto or want.low):
+            return {}
+        from . import load  # Most claims have no need of it.
+
+        found = {uuid: load.bar(room, want, uid, self.now) for uuid, room in rooms.items()}
+        return {uuid: bar for uuid, bar in found.items() if bar}
+
+    def _judge_by_memory(self, want: Want, rooms: Mapping[str, Room]) -> Verdict:
         fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
         held = self._held_from(want)
         shown = {
@@ -193,7 +223,7 @@ class _Round:
         if len(open_to_it) >= want.count:
             if want.low and not want.replaces and not self.just_granted.isdisjoint(rooms):
                 return Verdict(rooms, shown | dict.fromkeys(open_to_it, Fit(cause="yielding")))
-            chosen = choose(rooms, open_to_it, want, self.distance)
+            chosen = choose(rooms, open_to_it, want, self.distance, self.now)
             grant = {uuid: fits[uuid].budget for uuid in chosen}
             if any(fits[uuid].is_partial for uuid in chosen):
                 grant = dict.fromkeys(grant, min(grant.values()))
@@ -240,7 +270,7 @@ class _Round:
         want, grant = waiter.want, verdict.grant
         size = verdict.size_for(want)
         parts = {uuid: Part(budget) for uuid, budget in grant.items()}
-        lease = Lease(waiter.id, waiter.holder, parts, size, limits=want.limits, server=want.server)
+        lease = want.as_lease(Lease(waiter.id, waiter.holder, parts, size, self.now))
         for view, (uuid, budget) in product(self.views.values(), grant.items()):
             room = view[uuid]
             # What a shrinking holder gives back is not on offer until it has said so itself.

@@ -33,7 +33,14 @@ def held_by(rooms: Iterable[Room]) -> str:
 
 def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> list[Reason]:
     """Give the reason for each GPU on which a request was refused."""
-    return [reason(rooms[uuid], found.cause or "count", want) for uuid, found in fits.items()]
+    explained = []
+    for uuid, found in fits.items():
+        room, cause = rooms[uuid], found.cause or "count"
+        if found.detail:
+            explained.append(passed_over(room.reading.card, cause, found.detail))
+        else:
+            explained.append(reason(room, cause, want))
+    return explained
 
 
 def reason(room: Room, cause: str, want: Want) -> Reason:

@@ -130,18 +130,18 @@ def processes(computing: Sequence[Process], drawing: Sequence[Process]) -> tuple
     return tuple(found)
 
 
-def working(samples: object) -> dict[int, bool] | None:
-    """Tell from samples of utilisation whether each PID was at work."""
+def working(samples: object) -> dict[int, float] | None:
+    """Tell from samples of utilisation for what share of the time each PID was at work."""
     if not isinstance(samples, list):
         return None
-    found: dict[int, bool] = {}
+    percents: dict[int, list[int]] = {}
     for sample in samples:
         if (pid := _field(sample, "pid", 0, _LAST_PID)) is None:
             return None
         # A load that cannot be believed counts as work, so that nothing is parked because of it.
         loads = (_field(sample, f"{unit}Util", 0, 100) for unit in ("sm", "mem", "enc", "dec"))
-        found[pid] = found.get(pid, False) or any(load != 0 for load in loads)
-    return found
+        percents.setdefault(pid, []).append(max(100 if load is None else load for load in loads))
+    return {pid: sum(found) / len(found) / 100 for pid, found in percents.items()}
 
 
 def _field(record: object, field: str, least: int, most: int) -> int | None:

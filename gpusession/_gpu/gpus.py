@@ -28,8 +28,8 @@ class Gpus:
         """List the cards on which CUDA has started in this process. Return None if it has not."""
         return None
 
-    def working(self, card: Card, since: float) -> dict[int, bool] | None:
-        """Tell whether each PID that was sampled since a Unix time was at work, if that is known.
+    def working(self, card: Card, since: float) -> dict[int, float] | None:
+        """Tell for what share of the time each PID has worked since a Unix time, if that is known.
 
         A quiet card goes on sampling the last process that has used it, at 0%.
         """

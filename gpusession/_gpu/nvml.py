@@ -151,7 +151,7 @@ class Nvml(Gpus):
         return _schedulers.named(driver.visible(), cards) if driver.started() else None
 
     @_relayed
-    def working(self, card: Card, since: float) -> dict[int, bool] | None:
+    def working(self, card: Card, since: float) -> dict[int, float] | None:
         samples = _ask("DeviceGetProcessUtilization", self._handles[card.uuid], int(since * 1e6))
         return {} if _code(samples) == _NOT_FOUND else facts.working(samples)
 

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
 
 class Attempt:
-    """Starts, watches, limits, parks and ends one process under a lease.
+    """Starts, watches, limits, pauses, parks and ends one process under a lease.
 
     Call `start`, and then `poll` whenever `timeout` has passed, until the process has ended or
     `is_overdue`. Then call `close`, and give `conclude` the `ending` with whatever else is known.
@@ -86,7 +86,8 @@ class Attempt:
         due = [TICK, self._until_sample]
         if self._parking:
             due.append(self._parking.period)
-        if self._exit_by is None and not self._is_parked:
+        is_paused = self._parking is not None and self._parking.is_paused
+        if self._exit_by is None and not (self._is_parked or is_paused):
             due.append(self._limits.max_time - self._clock.seconds)
         return max(0.01, min(due))
 
@@ -97,7 +98,7 @@ class Attempt:
 
     def poll(self) -> None:
         """Does what is due. A fault of ours in here is reported, and does not end the job."""
-        self._clock.advance(self._parking.parked_seconds if self._parking else 0)
+        self._clock.advance(self._parking.seconds_given_up if self._parking else 0)
         if self._exit_by is not None:
             return
         for step in (self._give_way, self._measure, self._enforce_limits, self._visit_store):
@@ -114,6 +115,11 @@ class Attempt:
             self._stop, self._note = why, note
             self.expect_exit(GRACE)
             self._processes.terminate()
+
+    def expect_signal(self) -> None:
+        """Says that the job has been sent a signal, on which it cannot act while it is paused."""
+        if self._parking:
+            self._parking.let_run(GRACE)
 
     def expect_exit(self, seconds: float) -> None:
         """Says that the job's work is over. It is no longer limited or parked."""

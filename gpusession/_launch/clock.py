@@ -7,7 +7,7 @@ TICK = 0.25
 
 
 class RunningClock:
-    """Leaves out the time for which the job was parked, and in which its launcher stood still.
+    """Leaves out the time in which the job was parked or paused, or its launcher stood still.
 
     A launcher stands still with its job at Ctrl-Z, or when it is itself inside a job that is
     parked. Nothing tells it so. It only finds that much time has passed in which it used no CPU.

@@ -64,6 +64,7 @@ class CommandAttempt:
         self._spec, self._lease, self._recorder, self._launcher = spec, lease, recorder, launcher
         self._attempt = Attempt(recorder, lease, spec.request, spec.limits, "the command")
         self._child: Child
+        self._heeded_signal = 0.0
         self._stderr = OutputFile(stderr)
 
     def run(self) -> Conclusion | None:
@@ -111,6 +112,10 @@ class CommandAttempt:
         return code
 
     def _heed_launcher(self) -> None:
+        latest_signal = max(self._launcher.signals.values(), default=0.0)
+        if latest_signal != self._heeded_signal:
+            self._heeded_signal = latest_signal
+            self._attempt.expect_signal()
         if reason := self._launcher.reason_to_stop():
             self._attempt.stop(*reason)
 

@@ -107,6 +107,12 @@ class Ledger:
             return _holder(stamps.pop()) if len(stamps) == 1 else None
         return None
 
+    def is_locked_by(self, pids: Collection[int]) -> bool:
+        """Whether one of these processes has the lock just now."""
+        with suppress(OSError, ValueError), Folder(self.location) as f, f.open(_LOCK) as lock:
+            return int(locks.read_start(lock.fd, _STAMP).split(b" ")[0]) in pids and lock.is_held()
+        return False
+
     def save(self, entry: Entry[Lease]) -> None:
         """Write an entry under the lock. It raises rather than wait for a holder that is stuck."""
         self.locked(entry.write, deadline=time.monotonic())

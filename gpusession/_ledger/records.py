@@ -9,7 +9,7 @@ import re
 import zlib
 from typing import Any, NamedTuple, TypeVar
 
-from .._core.model import Holder, Lease, Limit, Offer, Parked, Part, Waiter, Want
+from .._core.model import Holder, Lease, Limit, Load, Offer, Parked, Part, Waiter, Want
 from .._core.sizes import Size
 from .._core.text import inert
 
@@ -43,7 +43,12 @@ def key(uuid: str) -> str:
 def name_of(entry: Lease | Waiter) -> Name:
     if isinstance(entry, Lease):
         return Name("lease", entry.id, _keys(tuple(entry.parts)))
-    return Name("wait", entry.id, _keys(entry.want.gpus))
+    return Name("wait", entry.id, _keys(_listed_gpus(entry)))
+
+
+def _listed_gpus(waiter: Waiter) -> tuple[str, ...]:
+    """Return the GPUs that an earlier release is to think it waits for."""
+    return waiter.want.gpus if waiter.is_held_back else waiter.open_gpus
 
 
 @functools.lru_cache(maxsize=256)  # Most waiters would take the same GPUs.
@@ -75,6 +80,9 @@ def encode(entry: Lease | Waiter) -> bytes:
             "watcher": entry.watcher,
             "low": entry.low,
             "server": entry.server,
+            "auto": entry.auto,
+            "load": entry.load,
+            "working": entry.working,
         }
         if entry.parked:  # In these terms every release sees its room as free.
             empty = {u: p._replace(budget=0, held=0)._asdict() for u, p in entry.parts.items()}
@@ -85,8 +93,10 @@ def encode(entry: Lease | Waiter) -> bytes:
         record |= {name: value for name, value in entry.want._asdict().items() if name != "size"}
         # Release 8493615 would keep room for a low waiter that is itself giving way, which is a
         # deadlock, and for one that is at its limit. It passes a record with no "arrival".
-        record[_arrival_key(entry.want)] = entry.arrival
-        del record["low"]
+        record[_arrival_key(entry)] = entry.arrival
+        if entry.barred:
+            shown = _listed_gpus(entry)
+            record |= {"gpus": shown, "all_gpus": entry.want.gpus, "barred": entry.barred}
         if entry.want.least:
             record["preferred"] = _size_fields(entry.want.size)
     record["limits"] = [
@@ -116,6 +126,11 @@ def offer_file(lease_id: str) -> str:
     It is apart from the record, since a task's launcher writes it and the task writes the record.
     """
     return f"{lease_id}.park"
+
+
+def pause_file(lease_id: str) -> str:
+    """Name the file that says for whom a lease is paused. Its launcher writes that too."""
+    return f"{lease_id}.pause"
 
 
 def encode_offer(offer: Offer) -> bytes:
@@ -153,6 +168,9 @@ def _lease(id: str, record: Any) -> Lease:
         parked=parked and Parked(_time(parked["since"]), _count(parked["budget"])),
         limits=_limits(record),
         server=_text(record.get("server")),
+        auto=_typed(record.get("auto", False), bool),
+        load=_load(record.get("load")),
+        working=None if record.get("working") is None else _typed(record["working"], bool),
     )
 
 
@@ -160,13 +178,13 @@ def _waiter(id: str, record: Any) -> Waiter:
     want = Want(
         _size(record.get("preferred", record)),
         count=max(1, _count(record["count"])),
-        gpus=_uuids(record["gpus"]),
+        gpus=_uuids(record.get("all_gpus", record["gpus"])),
         policy=_typed(record["policy"], str),
         parent=_text(record["parent"]),
         replaces=_text(record["replaces"]),
         owner=_text(record["owner"]),
         mps=_typed(record["mps"], bool),
-        low="low_arrival" in record,
+        low="low_arrival" in record or _typed(record.get("low", False), bool),
         returning=_typed(record.get("returning", False), bool),
         preferences=tuple(map(_count, record.get("preferences", ()))),
         limits=_limits(record),
@@ -174,15 +192,30 @@ def _waiter(id: str, record: Any) -> Waiter:
         slack=_count(record.get("slack", 0)),
         least=_count(record.get("least", 0)),
         waits_for_leases=_typed(record.get("waits_for_leases", False), bool),
+        auto=_typed(record.get("auto", False), bool),
+        load=_load(record.get("load")),
+        seen_working=_uuids(record.get("seen_working", [])),
     )
-    arrival = _count(record[_arrival_key(want)])
-    return Waiter(id, _holder(record), want, arrival, turn=arrival)
+    waiter = Waiter(id, _holder(record), want, 0, 0, barred=_uuids(record.get("barred", [])))
+    arrival = _count(record[_arrival_key(waiter)])
+    return waiter._replace(arrival=arrival, turn=arrival)
 
 
-def _arrival_key(want: Want) -> str:
-    if want.low:
+def _arrival_key(waiter: Waiter) -> str:
+    if waiter.is_held_back:  # This is the one key for every rule that no earlier release knows.
+        return "held_arrival"
+    if waiter.want.low:
         return "low_arrival"
-    return "limited_arrival" if want.limits else "arrival"
+    return "limited_arrival" if waiter.want.limits else "arrival"
+
+
+def _load(value: Any) -> Load | None:
+    if value is None:
+        return None
+    share, while_working, seconds = value
+    if not (0 <= share <= 1 and 0 <= while_working <= 1):
+        raise ValueError(value)
+    return Load(share, while_working, None if seconds is None else _time(seconds))
 
 
 def _uuids(value: object) -> tuple[str, ...]:

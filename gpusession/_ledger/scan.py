@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from .._core.accounting import CLEAR_UP
 from .._core.model import Lease, Offer, Part, Waiter
+from .._core.text import inert
 from .._os import processes
 from .._os.files import Location, out_of_resources
 from .._os.native import Folder, locks, system
@@ -18,10 +19,12 @@ MOST_ENTRIES = 4096
 #: A waiter touches its entry this often, in seconds, and counts as stopped after `STALE`.
 HEARTBEAT = 1.8
 STALE = 3.0
+#: A lease that says it is working also touches its entry, at least this often.
+_WORK_LAPSES = 6.0
 
 _MOST_FILES = 5 * MOST_ENTRIES
 #: The suffixes of the files that belong to an entry, and of those that are still being made.
-_COMPANIONS, _DRAFTS = ("json", "park"), ("tmp", "new")
+_COMPANIONS, _DRAFTS = ("json", "park", "pause"), ("tmp", "new")
 
 # Most records are the same from one scan to the next. The key is the content, so nothing is stale.
 _decode = functools.lru_cache(maxsize=1024)(records.decode)
@@ -58,6 +61,10 @@ def scan(folder: Folder, uuids: Collection[str]) -> Contents:
         contents.leases = [
             lease if lease.released else lease._replace(offer=offers.get(lease.id))
             for lease in contents.leases
+        ]
+    if paused := {file.removesuffix(".pause") for file in others if file.endswith(".pause")}:
+        contents.leases = [
+            _with_pause(folder, lease) if lease.id in paused else lease for lease in contents.leases
         ]
     return contents
 
@@ -125,9 +132,8 @@ def _add_entry(
         if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
             turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)
             stopped = is_stale(modified)
-            contents.waiters.append(
-                Waiter(entry.id, entry.holder, entry.want, entry.arrival, turn, stopped)
-            )
+            id, holder, want, arrival, *_, barred = entry  # `_replace` is several times slower.
+            contents.waiters.append(Waiter(id, holder, want, arrival, turn, stopped, barred))
     else:
         return False
     return True
@@ -174,11 +180,21 @@ def _read_companions(
     return offers
 
 
+def _with_pause(folder: Folder, lease: Lease) -> Lease:
+    file = records.pause_file(lease.id)
+    if is_stale((folder.modified(file) or 0) / 1e9):
+        return lease
+    whom = inert(folder.read(file, 400).decode(errors="replace"))
+    return lease._replace(paused_for=whom or None, working=False, idle_since=None)
+
+
 def _with_idleness(lease: Lease, last_work: float) -> Lease:
     """Mark the lease as idle if it has done no work for long enough.
 
     A holder touches its entry while it works, so one that is stopped falls idle by itself.
     """
+    if lease.working and time.time() - last_work > _WORK_LAPSES:  # Its watcher is gone or stopped.
+        lease = lease._replace(working=None)
     if lease.idle_after is None or time.time() - last_work <= lease.idle_after:
         return lease
     # A command goes on when its `gpusession run` is killed or stopped, and then nobody watches it.

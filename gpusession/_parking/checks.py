@@ -80,10 +80,17 @@ def of_lease(machine: Machine, lease: Lease, *, mps: bool, traced: bool = True) 
 
 def check_processes(pids: Sequence[int]) -> None:
     """Raises if these processes, which use the GPU, cannot be parked."""
+    check_pause(pids)
+    check_sharing(pids)
+
+
+def check_pause(pids: Sequence[int]) -> None:
+    """Raises if these processes, which use the GPU, cannot be locked together."""
     for pid in pids:
         if processes.stat(pid).stopped:
             raise CannotPark(f"its process {pid} is stopped")
-    check_sharing(pids)
+    if len(pids) > 1:  # Where they share memory, the lock of one hangs on that of another.
+        check_sharing(pids)
 
 
 def check_sharing(pids: Sequence[int]) -> None:

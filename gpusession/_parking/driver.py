@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+from collections.abc import Iterable
+from contextlib import suppress
 
 from .._caps.driver import LIBRARY
+from .._os import processes
 
 RUNNING, LOCKED, CHECKPOINTED = 0, 1, 2
 NOT_SUPPORTED = 801
@@ -32,6 +35,15 @@ def restore_thread(pid: int) -> int:
 def act(step: str, pid: int, milliseconds: int = 0) -> None:
     """Take one *step*: Lock, Checkpoint, Restore or Unlock. Only the first has a time-out."""
     _call(step, pid, (ctypes.c_uint32 * 16)(milliseconds))
+
+
+def unlock_all(pids: Iterable[int]) -> None:
+    """Unlocks those of these processes that are locked."""
+    for pid in pids:
+        # A stopped process would never answer.
+        with suppress(CheckpointError, OSError):
+            if not processes.stat(pid).stopped and state(pid) == LOCKED:
+                act("Unlock", pid)
 
 
 def keep_gpus_ready() -> None:

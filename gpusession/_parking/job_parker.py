@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from .._caps import console
@@ -31,8 +31,10 @@ class JobParker(Parker):
         *,
         low: bool,
         name: str,
+        unpause: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(lease)
+        self._unpause = unpause
         self._processes, self._recorder, self._low, self._name = processes, recorder, low, name
         self._in_charge: Descriptor | None = None
         self._parked_at: float | None = None
@@ -67,6 +69,7 @@ class JobParker(Parker):
         return [process.pid for process in self._processes.members() if process.pid != tracer]
 
     def begin(self, users: list[int]) -> None:
+        self._unpause()  # The driver refuses to lock a process twice.
         recorder = self._recorder
         if recorder.token_name and recorder.key:
             self._in_charge = orders.take_charge(recorder.folder, recorder.token_name)

@@ -33,7 +33,9 @@ class ParkableLease:
         self.machine, self.id, self._entry = machine, lease.id, entry
         [self.card] = (card for card in machine.cards if card.uuid in lease.parts)
         self._offer: Offer | None = None
-        self._offered_at = 0.0
+        self._offered_at = self._pause_shown_at = 0.0
+        self._paused_for: str | None = None
+        self._entry_name = str(records.name_of(lease))
         self._return: _ReturningLease | None = None
         #: While its budget is raised for a restore: what it was, and what it is.
         self._raised: tuple[int, int] | None = None
@@ -64,6 +66,22 @@ class ParkableLease:
             else:
                 ledger.locked(write, deadline=time.monotonic())
         self._offer, self._offered_at = offer, time.monotonic()
+
+    def show_pause(self, whom: str | None) -> None:
+        """Publishes for whom it is paused, which has to be repeated every second."""
+        name, ledger = records.pause_file(self.id), self.machine.ledger
+        if whom == self._paused_for and time.monotonic() < self._pause_shown_at + 0.5:
+            return
+        with suppress(OSError, GpuSessionError), Folder(ledger.location) as folder:
+            if whom is None:
+                folder.remove(name)
+            elif folder.read(name, 400) == (text := whom.encode(errors="replace")):
+                folder.stamp(name)
+            else:
+                via = f"{self.id}.tmp"
+                ledger.locked(lambda folder: folder.write(name, text, via=via), time.monotonic())
+            folder.stamp(self._entry_name)  # It would work if it could, so it is not idle.
+        self._paused_for, self._pause_shown_at = whom, time.monotonic()
 
     def wanted_by(self, snapshot: Snapshot) -> Holder | None:
         """Returns the waiter that this lease is to be parked for, if there is one."""

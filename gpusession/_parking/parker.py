@@ -106,6 +106,11 @@ class Parker:
     def is_away(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
+    @property
+    def has_refused(self) -> bool:
+        """Whether its latest try to park has failed."""
+        return self._refusals > 0
+
     def tick(self) -> None:
         self.lease.keep_listed(is_held=self.is_away)
         if self.is_away and (

@@ -33,8 +33,19 @@ class Tracer:
 
     def call(self, method: str, *arguments: object) -> None:
         """Calls a method of `tracer_main.TracedJob`, and blocks until that has returned."""
+        self.begin(method, *arguments)
+        self.finish()
+
+    def begin(self, method: str, *arguments: object) -> None:
         if self.is_alive:
             self._channel.send([method, *arguments])
+
+    @property
+    def has_answered(self) -> bool:
+        return self._channel.poll(0)
+
+    def finish(self) -> None:
+        """Blocks until the method that was begun has returned."""
         reply = self._receive()
         if reply is None:
             self._process.wait()

@@ -15,6 +15,7 @@ from .._core.text import inert
 from .._gpu.machine import ledger_location
 from .._launch.spec import STORED_OPTIONS
 from .._os.process_tree import ProcessTree, end_all
+from .._parking import orphans
 from .._store import jobs, notifications, queues, transitions
 from .._store.database import Database, Store
 from .._store.folder import StoreError
@@ -165,6 +166,7 @@ def cancel(store: Store, choice: Choice | None) -> list[Job]:
     active = [job for job in found if job.state in ACTIVE]
     waiting = [job for job in found if job.state is State.QUEUED and job.pid and not job.batch]
     lost = [job for job in found if job.state is State.LOST and job.argv]
+    orphans.unpause_before_signal(store, active)
     _end_processes([*active, *waiting, *lost])
     for job in active:  # If its launcher is dead, nothing else tells that it has run until now.
         store.folder.touch(job.token)

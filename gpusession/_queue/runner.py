@@ -22,6 +22,7 @@ from .._launch.spec import STORED_OPTIONS
 from .._ledger.ledger import Ledger
 from .._os.descriptors import Descriptor
 from .._os.files import Location
+from .._parking import orphans
 from .._store import jobs, line_file, notifications, queues, transitions
 from .._store.database import Database, Store
 from .._store.folder import StateFolder, StoreError
@@ -131,6 +132,7 @@ class Runner:
         """Brings the line up to date, and returns whether there is work left."""
         self._reap()
         notice_lost(self._store)
+        orphans.unpause(self._store)
         survey = self._store.read(self._survey)
         while survey.hopeless:
             self._end_hopeless(survey.hopeless)

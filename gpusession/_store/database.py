@@ -62,6 +62,7 @@ attempts (
     uuids TEXT NOT NULL, budget INTEGER NOT NULL, peak INTEGER,
     started REAL NOT NULL, ended REAL,
     parks INTEGER NOT NULL DEFAULT 0, parked_seconds REAL NOT NULL DEFAULT 0, parked_since REAL,
+    paused_seconds REAL NOT NULL DEFAULT 0, paused_since REAL, load REAL,
     outcome TEXT, exit INTEGER, signal INTEGER, error TEXT,
     PRIMARY KEY (job, number)
 )
@@ -80,11 +81,14 @@ _ADDED_TABLES = (_ATTEMPTS, _PARTS, _RETRIES, _NOTIFICATIONS)
 #: What a store of release 46dd17f lacks.
 _ADDITIONS = (
     "ALTER TABLE jobs ADD COLUMN error TEXT",
+    "ALTER TABLE jobs ADD COLUMN load REAL",
+    "ALTER TABLE jobs ADD COLUMN paused TEXT",
     "ALTER TABLE runs ADD COLUMN held INTEGER",
     "ALTER TABLE jobs ADD COLUMN arguments TEXT",
     *(f"CREATE TABLE {table}" for table in _ADDED_TABLES),
     "CREATE INDEX parts_by_origin ON parts (origin)",
     "CREATE INDEX retries_by_original ON retries (retry_of)",
+    "ALTER TABLE runs ADD COLUMN load_figures TEXT",
     # A trigger also runs when that release, which knows nothing of attempts, prunes a job.
     "CREATE TRIGGER prune_attempts AFTER DELETE ON jobs "
     "BEGIN DELETE FROM attempts WHERE job = OLD.id; END",
@@ -101,7 +105,7 @@ _ADDITIONS = (
 #: These columns hold JSON, which can also carry a path or an argument that is not valid UTF-8.
 _JSON = {
     *("label", "command", "words", "folder", "options", "gpus", "note", "parking", "error"),
-    *("ledger", "after", "environment", "uuids", "arguments"),
+    *("ledger", "after", "environment", "uuids", "arguments", "paused", "load_figures"),
 }
 
 
@@ -125,6 +129,10 @@ class Database:
                 if row[name] is not None:
                     row[name] = json.loads(row[name])
         return rows
+
+    def has_column(self, table: str, column: str) -> bool:
+        """A store that only release 46dd17f has written lacks some, and reading adds none."""
+        return any(row[1] == column for row in self.execute(f"PRAGMA table_info({table})"))
 
     def insert(self, table: str, fields: Mapping[str, object]) -> int:
         """Returns the id of the new row."""

@@ -46,6 +46,7 @@ class LeaseFigures(NamedTuple):
     budget: int
     peak: int | None
     simulated: bool
+    load: float | None = None
 
 
 class Job(NamedTuple):
@@ -86,6 +87,9 @@ class Job(NamedTuple):
     held: bool
     retry_of: int | None
     retried_as: int | None
+    load: float | None
+    #: While it is paused, the PID and the time of start of each process that is locked.
+    paused: list[tuple[int, float | None]] | None
 
     @property
     def key(self) -> JobKey:
@@ -109,6 +113,9 @@ class AttemptRow(NamedTuple):
     parks: int
     parked_seconds: float
     parked_since: float | None
+    paused_seconds: float
+    paused_since: float | None
+    load: float | None
     outcome: str | None
     exit: int | None
     signal: int | None
@@ -217,6 +224,10 @@ def with_a_checkpoint(db: Database) -> list[Job]:
     return where(db, f"{IS_ACTIVE} AND parking IS NOT NULL")
 
 
+def paused(db: Database) -> list[Job]:
+    return [job for job in where(db, IS_ACTIVE) if job.paused]
+
+
 def unable_to_start(db: Database) -> list[Job]:
     # Only the first queued job of a batch is ever tried.
     firsts = f"SELECT MIN(id) FROM jobs WHERE {IS_QUEUED} GROUP BY batch"
@@ -254,13 +265,15 @@ def attempts_of(db: Database, jobs: Sequence[Job]) -> Mapping[int, list[AttemptR
 
 
 def times_of(job: Job, attempts: Sequence[AttemptRow], now: float) -> Times:
-    """Adds up a job's attempts. The time for which it was parked counts as neither figure."""
+    """Adds up a job's attempts. Time in which it was parked or paused is in neither figure."""
     end = job.ended or now
     with_lease = parked = 0.0
     for attempt in attempts:
         attempt_end = attempt.ended or end
         with_lease += attempt_end - attempt.started
-        parked += attempt.parked_seconds
+        parked += attempt.parked_seconds + attempt.paused_seconds
+        if attempt.paused_since:
+            parked += attempt_end - attempt.paused_since
         if attempt.parked_since and job.state is not State.RUNNING:
             parked += attempt_end - attempt.parked_since
     last_with_a_row = attempts[-1].number if attempts else 0

@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from .._core.model import Load
 from .._core.request import Identity
-from .._core.sizing import Run
+from .._core.sizing import RECENT_ANY, RECENT_SAME, Run
 from .database import Database, Store
 from .folder import StoreError
 
@@ -14,16 +15,18 @@ _MOST_READ = 100
 
 
 class MemorySample(NamedTuple):
-    """What one attempt has shown of a job's need for memory."""
+    """What one attempt has shown of a job's need for memory, and of its load."""
 
     identity: Identity
     run: Run
+    load: Load | None = None
 
 
 def add(db: Database, sample: MemorySample) -> None:
     job, arguments = _hashes(sample.identity)
     run = sample.run._replace(arguments=arguments)
-    db.insert("runs", {"job": job, "ended": time.time(), **run._asdict()})
+    fields = {"job": job, "ended": time.time(), "load_figures": sample.load}
+    db.insert("runs", fields | run._asdict())
 
 
 def save_now(sample: MemorySample) -> None:
@@ -42,6 +45,22 @@ def of_job(db: Database, identity: Identity) -> tuple[list[Run], list[Run]]:
 
     job, arguments = _hashes(identity)
     return newest("arguments", arguments), newest("job", job)
+
+
+def load_of(db: Database, identity: Identity) -> Load | None:
+    """Returns the highest of the job's latest loads, with these very arguments if there is one."""
+    if not db.has_column("runs", "load_figures"):
+        return None
+    job, arguments = _hashes(identity)
+    for column, value, recent in (("arguments", arguments, RECENT_SAME), ("job", job, RECENT_ANY)):
+        query = (
+            f"SELECT load_figures FROM runs WHERE {column} = ? AND load_figures IS NOT NULL "
+            "AND outcome != 'out_of_memory' ORDER BY id DESC LIMIT ?"
+        )
+        loads = [Load(*row["load_figures"]) for row in db.select(query, value, recent)]
+        if loads:
+            return max(loads, key=lambda load: load.share)
+    return None
 
 
 def _hashes(identity: Identity) -> list[str]:

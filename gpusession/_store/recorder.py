@@ -113,6 +113,21 @@ class Recorder:
             is_essential=False,
         )
 
+    def pause(self, whom: str, processes: Sequence[tuple[int, float | None]]) -> bool:
+        """Returns False if the job has been cancelled, and so must be left to run its handlers."""
+        may_pause, now = True, time.time()
+
+        def pause(db: Database, key: JobKey) -> None:
+            nonlocal may_pause
+            may_pause = transitions.pause(db, key, whom, processes, now)
+
+        self._record(pause, is_essential=False)
+        return may_pause
+
+    def unpause(self) -> None:
+        now = time.time()
+        self._record(lambda db, key: transitions.unpause(db, key, now), is_essential=False)
+
     def touch(self) -> None:
         if self.token:
             self.folder.touch(self.token.name)

@@ -4,8 +4,8 @@ They run inside a transaction of `Store.write`. Several processes can change one
 function first reads the job, and does nothing if another process has moved it on.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from .._core import lifecycle
 from .._core.lifecycle import ACTIVE, Conclusion, Ending, Finish, Kind, Retry, State, Stop
@@ -97,7 +97,7 @@ def unpark(
     if job.state is State.RUNNING:  # Its parking was given up before it got as far as PARKED.
         _change(db, job, fields)
         return
-    _add_up_parked_time(db, job, now)
+    _add_up_time(db, job, "parked", now)
     parks = job.parks
     if was_refused:
         parks -= 1
@@ -127,7 +127,7 @@ def conclude(
         note_figures(db, key, lease)
     if job.state is not State.QUEUED:
         _end_attempt(db, job, ending, conclusion, now)
-    fields: dict[str, object] = {"note": conclusion.note, "parking": None}
+    fields: dict[str, object] = {"note": conclusion.note, "parking": None, "paused": None}
     if isinstance(conclusion, Retry):
         fields["pid"] = None
     else:
@@ -194,6 +194,26 @@ def note_arguments(db: Database, id: int, text: str) -> None:
     db.update("jobs", {"arguments": text}, f"id = ? AND {jobs.IS_ACTIVE}", id)
 
 
+def pause(
+    db: Database, key: JobKey, whom: str, processes: Sequence[tuple[int, float | None]], now: float
+) -> bool:
+    """A paused job is still RUNNING. Returns False if it must not be paused, as it is to end."""
+    job = jobs.get(db, key)
+    if job is None or job.cancel_asked:
+        return job is None
+    query = f"UPDATE attempts SET paused_since = COALESCE(paused_since, ?) WHERE {_LATEST_ATTEMPT}"
+    db.execute(query, now, job.id, job.attempts)
+    _change(db, job, {"paused": processes, "note": f"It is paused for {whom}."})
+    return True
+
+
+def unpause(db: Database, key: JobKey, now: float) -> None:
+    job = jobs.get(db, key)
+    if job is not None and job.paused:
+        _add_up_time(db, job, "paused", now)
+        _change(db, job, {"paused": None, "note": None})
+
+
 def set_note(db: Database, key: JobKey, note: str, *, if_in: State) -> None:
     job = jobs.get(db, key)
     if job is not None and job.state is if_in:
@@ -217,7 +237,8 @@ def _change(db: Database, job: Job, fields: Mapping[str, object]) -> None:
 def _end_attempt(
     db: Database, job: Job, ending: Ending, conclusion: Conclusion, now: float
 ) -> None:
-    _add_up_parked_time(db, job, now)
+    _add_up_time(db, job, "parked", now)
+    _add_up_time(db, job, "paused", now)
     if isinstance(conclusion, Retry):
         outcome, error = "out_of_memory", ending.error
     else:
@@ -227,10 +248,10 @@ def _end_attempt(
     db.update("attempts", fields, _LATEST_ATTEMPT, job.id, job.attempts)
 
 
-def _add_up_parked_time(db: Database, job: Job, now: float) -> None:
+def _add_up_time(db: Database, job: Job, how: Literal["parked", "paused"], now: float) -> None:
     db.execute(
-        "UPDATE attempts SET parked_seconds = parked_seconds + MAX(0, ? - parked_since), "
-        f"parked_since = NULL WHERE {_LATEST_ATTEMPT} AND parked_since IS NOT NULL",
+        f"UPDATE attempts SET {how}_seconds = {how}_seconds + MAX(0, ? - {how}_since), "
+        f"{how}_since = NULL WHERE {_LATEST_ATTEMPT} AND {how}_since IS NOT NULL",
         now,
         job.id,
         job.attempts,
@@ -238,7 +259,7 @@ def _add_up_parked_time(db: Database, job: Job, now: float) -> None:
 
 
 def _attempt_figures(lease: LeaseFigures) -> dict[str, object]:
-    return {"uuids": lease.uuids, "budget": lease.budget, "peak": lease.peak}
+    return {"uuids": lease.uuids, "budget": lease.budget, "peak": lease.peak, "load": lease.load}
 
 
 def _job_figures(lease: LeaseFigures) -> dict[str, object]:
@@ -249,4 +270,5 @@ def _job_figures(lease: LeaseFigures) -> dict[str, object]:
         "memory": lease.budget,
         "peak": lease.peak,
         "simulated": lease.simulated,
+        "load": lease.load,
     }

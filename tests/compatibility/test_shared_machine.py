@@ -199,3 +199,16 @@ def test_the_release_keeps_no_room_for_a_job_that_is_at_its_limit(build, using, 
     assert other("len(status().gpus[1].leases)") == 2
     first("dev.release()")
     assert second.result() == 1
+
+
+@pytest.mark.slow
+def test_the_release_keeps_no_room_for_a_waiter_that_its_load_holds_back(lab, using, release):
+    today = using(TODAY, lab)
+    first = lab.holder("'4G+'", uses=2**20, **today)
+    first.start("while True: cuda.work(pointer, 98); time.sleep(0.02)")
+    eventually(lambda: (lab.leases()[0]["load"] or 0) > 0.7)
+    waiter = lab.waiter("'16G+'", **today)
+    released = lab.holder("'16GiB', timeout=0", **using(release, lab))
+    first.kill()
+    released.kill()
+    assert waiter.result() == 0

@@ -1,6 +1,7 @@
 """The pure core, driven through random histories. The checks use the model's own books."""
 
 import itertools
+import json
 
 from hypothesis import Phase, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -11,6 +12,7 @@ from gpusession._core.model import (
     Holder,
     Lease,
     Limit,
+    Load,
     Offer,
     Part,
     Process,
@@ -20,12 +22,14 @@ from gpusession._core.model import (
     Want,
 )
 from gpusession._core.sizes import GiB, Size
+from gpusession._ledger import records
 
 CAPACITY = {"GPU-a": 16 * GiB, "GPU-b": 16 * GiB, "GPU-c": 32 * GiB}
 #: These fit in half of any card.
 SMALL = [*(Size(share=s) for s in (0.1, 0.25, 0.5)), Size(nbytes=2 * GiB), Size(nbytes=7 * GiB)]
 SIZES = st.sampled_from([Size(), *SMALL, Size(share=1.0), Size(nbytes=15 * GiB)])
 GPUS = st.sampled_from(list(CAPACITY))
+LOADS = st.sampled_from([None, Load(0.1, 0.2, 10), Load(0.9, 1, 1000)])
 PICK = st.integers(0, 99)
 
 
@@ -87,8 +91,7 @@ class Server(RuleBasedStateMachine):
         }
         since = old.since if old else now
         size = verdict.size_for(want)
-        lease = Lease(id, waiter.holder, parts, size, since, now, low=want.low)
-        self.leases[id] = lease._replace(limits=want.limits)
+        self.leases[id] = want.as_lease(Lease(id, waiter.holder, parts, size, since, now))
         for later in queue.sent_back(list(self.waiters.values()), waiter):
             self.waiters[later.id] = later._replace(turn=now)
 
@@ -101,6 +104,13 @@ class Server(RuleBasedStateMachine):
             company = [e for e in self.leases.values() if uuid in e.parts and e.id != id]
             assert not any(other.size.whole for other in company)
             assert not (size.whole and (company or self.outsiders[uuid]))
+            if want.low:
+                working = [e for e in company if e.working and not e.low]
+                loads = [e.load for e in [self.leases[id], *working]]
+                assert not working or (all(loads) and sum(x.while_working for x in loads) <= 0.5)
+            if want.auto:
+                own = [e for e in company if e.auto and e.holder.uid == waiter.holder.uid]
+                assert sum(e.load.share for e in own if e.load and not e.low) < 1.7
             if want.limits:
                 ours = [e.parts[uuid].budget for e in company if e.limits == want.limits]
                 assert sum(ours) + part.budget <= CAPACITY[uuid] // 2
@@ -118,9 +128,12 @@ class Server(RuleBasedStateMachine):
         low=st.booleans(),
         has_shards=st.booleans(),
         takes_less=st.sampled_from([None, None, "at once", "if no lease is in the way"]),
+        auto=st.booleans(),
+        load=LOADS,
     )
-    def arrive(self, user, size, gpus, count, policy, low, has_shards, takes_less):
+    def arrive(self, user, size, gpus, count, policy, low, has_shards, takes_less, auto, load):
         want = Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low)
+        want = want._replace(auto=auto, load=load)
         if has_shards and size in SMALL:
             half = (Limit(uuid, Size(share=0.5), f"job {user}") for uuid in CAPACITY)
             want = want._replace(limits=tuple(half))
@@ -170,6 +183,12 @@ class Server(RuleBasedStateMachine):
     def fall_idle_or_work_again(self, which):
         lease = pick(self.leases.values(), which)
         self.leases[lease.id] = lease._replace(idle_since=None if lease.idle_since else 1.0)
+
+    @precondition(lambda self: self.leases and not self.blind)
+    @rule(which=PICK, working=st.booleans())
+    def work_or_rest(self, which, working):
+        lease = pick(self.leases.values(), which)
+        self.leases[lease.id] = lease._replace(working=working)
 
     @precondition(lambda self: self.leases and not self.blind)
     @rule(which=PICK, offer=st.sampled_from([None, Offer("later"), Offer("now"), Offer("now")]))
@@ -225,6 +244,30 @@ class Server(RuleBasedStateMachine):
         for id, verdict in self.verdicts().items():
             assert verdict.grant == verdicts[id].grant
         self.waiters = everyone
+
+    @invariant()
+    def a_waiter_that_rules_hold_back_reserves_nothing(self):
+        everyone, verdicts = self.waiters, self.verdicts()
+        self.waiters = {
+            id: waiter
+            for id, waiter in everyone.items()
+            if waiter.stopped or not waiter._replace(barred=verdicts[id].barred).is_held_back
+        }
+        if len(self.waiters) < len(everyone):
+            for id, verdict in self.verdicts().items():
+                assert verdict.grant == verdicts[id].grant
+        self.waiters = everyone
+
+    @invariant()
+    def earlier_releases_keep_no_gpu_for_a_waiter_that_may_not_have_it(self):
+        for id, verdict in self.verdicts().items():
+            if verdict.barred:
+                waiter = self.waiters[id]._replace(barred=verdict.barred)
+                data = records.encode(waiter)
+                record = json.loads(data)
+                is_read = record.keys() & {"arrival", "low_arrival", "limited_arrival"}
+                assert not (is_read and set(record["gpus"]) & set(verdict.barred))
+                assert records.decode(records.name_of(waiter), data)[2:4] == waiter[2:4]
 
     @invariant()
     def leases_are_parked_only_if_they_offer_it_and_are_needed(self):

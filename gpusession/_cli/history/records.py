@@ -16,7 +16,7 @@ from ..._store.jobs import AttemptRow, Job, Times
 _KEYS = (
     *("id", "label", "command", "folder", "state", "exit", "signal", "cause", "gpus", "memory"),
     *("peak", "attempts", "submitted", "started", "ended", "log", "kind", "note", "simulated"),
-    *("parks", "error", "waited", "ran"),
+    *("parks", "error", "waited", "ran", "load"),
     *("arguments", "held", "retry_of", "retried_as", "request", "waits_for"),
 )
 _TIMES = ("submitted", "started", "ended")

@@ -64,6 +64,7 @@ def _row(entry: Entry) -> Row:
         "ran": show_duration(times.ran) if job.started else "",
         "GPU": ",".join(map(str, job.gpus or ())),
         "peak/budget": f"{peak}/{job.memory / 2**30:.1f}G" if job.memory else "",
+        "load": "" if job.load is None else f"{job.load:.0%}",
     }
 
 

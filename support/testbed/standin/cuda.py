@@ -64,9 +64,9 @@ def free(pointer):
     _call("cuMemFree_v2", ctypes.c_uint64(pointer))
 
 
-def work(pointer):
-    """Run something on the GPU: write to the first MiB of what `alloc` returned."""
-    _call("cuMemsetD8_v2", ctypes.c_uint64(pointer), 0, ctypes.c_size_t(2**20))
+def work(pointer, load=50):
+    """Write to the first MiB of what `alloc` returned. The stand-in takes that for this *load*."""
+    _call("cuMemsetD8_v2", ctypes.c_uint64(pointer), load, ctypes.c_size_t(2**20))
     _call("cuCtxSynchronize")
 
 

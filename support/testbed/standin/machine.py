@@ -197,6 +197,9 @@ class Machine:
                 sizes[pid] += size
         return dict(sizes)
 
+    def is_locked(self, pid):
+        return self._state.is_locked(pid)
+
     def lose(self, gpu):
         """Make a card fall off the bus."""
         for index in self._family(gpu):

@@ -12,6 +12,7 @@ VARIABLE = "STANDIN_STATE"
 MAX_DEVICES = 128
 MAX_CONTEXTS = 2**18
 _ACTIVE = 2
+_LOCKED = 1
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -30,7 +31,7 @@ class Device(ctypes.Structure):
 
 class Context(ctypes.Structure):
     _fields_ = (
-        *_numbers("stage device pid held wanted seen_ns worked_us"),
+        *_numbers("stage device pid held wanted seen_ns worked_us load"),
         *_numbers("parking parked_bytes managed server command result"),
     )
 
@@ -59,6 +60,10 @@ class State:
         memory = mmap.mmap(self._fd, size)
         self.header = Header.from_buffer(memory)
         self._contexts = (Context * MAX_CONTEXTS).from_buffer(memory, ctypes.sizeof(Header))
+
+    def is_locked(self, pid):
+        contexts = self._contexts[: min(self.header.context_count, MAX_CONTEXTS)]
+        return any(context.pid == pid and context.parking == _LOCKED for context in contexts)
 
     def holders(self, devices):
         """Yield (pid, bytes) for each context on `devices`; the pid is None while it lingers."""

@@ -325,12 +325,13 @@ int cuMemFree_v2(uint64_t pointer) {
     return end_work(release(pointer));
 }
 
-/* It writes nothing, but NVML then reports the process as having done work. */
+/* It writes nothing, but NVML then reports the process as working for `value` percent of its time. */
 int cuMemsetD8_v2(uint64_t pointer, unsigned char value, size_t count) {
     begin_work();
     TRY(end_work(check_context()));
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
+    current->record->load = value;
     current->record->worked_us = now.tv_sec * INT64_C(1000000) + now.tv_nsec / 1000;
     return SUCCESS;
 }

@@ -366,6 +366,25 @@ typedef struct {
     unsigned sm, memory, encoder, decoder;
 } Sample;
 
+/* Processes that share a card's time fill it between them, however light each is by itself. Beside
+ * a heavy one, a light one has no sample for two seconds out of three.
+ */
+static unsigned distort(Sample *list, unsigned count, uint64_t since) {
+    unsigned sum = 0, heaviest = 0, kept = 0;
+    for (unsigned i = 0; i < count; i++) {
+        sum += list[i].sm;
+        if (list[i].sm > heaviest) heaviest = list[i].sm;
+    }
+    if (count < 2 || !sum) return count;
+    for (unsigned i = 0; i < count; i++) {
+        if (heaviest >= 90 && list[i].sm < 50 && since / 1000000 % 3) continue;
+        list[kept] = list[i];
+        list[kept].sm = list[kept].sm * 93 / sum;
+        kept++;
+    }
+    return kept;
+}
+
 /* Like the real one, it first asks for room even if there turns out to be no sample. */
 int nvmlDeviceGetProcessUtilization(Device *device, Sample *list, unsigned *count, uint64_t since) {
     ENTER_WITH(device);
@@ -380,8 +399,9 @@ int nvmlDeviceGetProcessUtilization(Device *device, Sample *list, unsigned *coun
         if (context->stage == STAGE_ACTIVE && context->worked_us > (last ? last->worked_us : 0))
             last = context;
         if (context->worked_us <= since) continue;
-        list[found++] = (Sample){describe(device, context->pid, 0).pid, context->worked_us, 50};
+        list[found++] = (Sample){describe(device, context->pid, 0).pid, context->worked_us, context->load};
     }
+    found = distort(list, found, since);
     /* A quiet card goes on reporting its last user, at 0%. */
     if (!found && last && room) list[found++] = (Sample){describe(device, last->pid, 0).pid, since};
     *count = found;

@@ -1,0 +1,110 @@
+"""What a load is, how "auto" packs by it, and whom a low job is paused for."""
+
+import pytest
+
+from gpusession._core import load, queue
+from gpusession._core.load import LoadMeter
+from gpusession._core.model import (
+    Card,
+    Holder,
+    Lease,
+    Load,
+    Part,
+    Process,
+    Reading,
+    Snapshot,
+    Waiter,
+    Want,
+)
+from gpusession._core.sizes import GiB, Size
+
+HEAVY, LIGHT = Load(0.8, 1, 20), Load(0.05, 0.1, 10)
+#: 11 seconds, of which 3 are on the GPU.
+SHORT = Load(0.27, 1, 11)
+SIZE = Size(nbytes=GiB)
+
+
+def lease(id, user=1, gpu="a", **fields):
+    return Lease(id, Holder(1, f"user{user}", user, True), {gpu: Part(GiB)}, SIZE, **fields)
+
+
+def snapshot(leases, waiters=(), now=0):
+    readings = [Reading(Card(n, uuid, "model"), 80 * GiB, 0, 0) for n, uuid in enumerate("ab")]
+    return Snapshot(tuple(readings), tuple(leases), tuple(waiters), now=now)
+
+
+def grants(leases, want, how_many=1, now=100):
+    holder = Holder(2, "user1", 1, True)
+    waiters = [Waiter(str(n), holder, want, n, n) for n in range(how_many)]
+    verdicts = queue.decide(snapshot(leases, waiters, now), lambda a, b: 2)
+    return [uuid for verdict in verdicts.values() for uuid in verdict.grant]
+
+
+def auto(expected):
+    return Want(SIZE, 1, ("a",), auto=True, load=expected)
+
+
+def test_a_load_is_learned_only_from_time_alone():
+    meter = LoadMeter()
+    for _ in range(20):
+        meter.add(1, 0.56, is_alone=False)
+    assert meter.load() is None
+    for share in (0, 0.1, 0.1):
+        meter.add(1, share, is_alone=True)
+    assert meter.load() == Load(0.1, 0.1, None)
+
+
+def test_a_load_is_taken_over_the_whole_run():
+    meter = LoadMeter()
+    for share in [0] * 8 + [1] * 3:
+        meter.add(1, share, is_alone=True)
+    assert meter.load() == SHORT
+
+
+@pytest.mark.parametrize(("expected", "at_once"), [(HEAVY, 1), (SHORT, 3), (LIGHT, 10), (None, 10)])
+def test_how_many_of_a_sweep_start_on_an_empty_card(expected, at_once):
+    assert len(grants([], auto(expected), how_many=10)) == at_once
+
+
+def test_an_unknown_load_counts_in_full_where_another_user_works():
+    assert len(grants([lease("x", user=2, working=True)], auto(None), how_many=10)) == 1
+    assert len(grants([lease("x", user=2, working=False)], auto(None), how_many=10)) == 10
+    assert len(grants([], auto(None)._replace(seen_working=("a",)), how_many=10)) == 1
+
+
+def test_the_next_job_starts_early_unless_a_colleague_would_pay_for_that():
+    running = lease("x", auto=True, load=HEAVY, since=100)
+    assert not grants([running], auto(HEAVY), now=115)
+    assert len(grants([running], auto(HEAVY), how_many=5, now=117)) == 1
+    assert not grants([running, lease("y", user=2, working=True)], auto(HEAVY), now=117)
+
+
+def test_a_request_with_a_size_is_admitted_by_memory_alone():
+    busy = [lease(id, auto=True, load=HEAVY, working=True) for id in "xyz"]
+    assert grants(busy, Want(SIZE, 1, ("a",)))
+
+
+def test_spread_takes_the_gpu_with_the_least_work_and_then_the_emptiest():
+    resting = [lease(id, gpu="b", working=False) for id in "xyz"]
+    want = Want(SIZE, 1, ("a", "b"))
+    assert grants([*resting, lease("w", working=True)], want) == ["b"]
+    assert grants([*resting, lease("w", working=False)], want) == ["a"]
+    assert sorted(grants([lease("w", working=True)], want, how_many=3)) == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs", "is_paused"),
+    [(HEAVY, LIGHT, True), (LIGHT, None, True), (SHORT, LIGHT, True), (LIGHT, LIGHT, False)],
+)
+def test_only_jobs_that_are_known_to_be_light_run_together(own, theirs, is_paused):
+    low, normal = lease("low", low=True, load=own), lease("n", 2, load=theirs, working=True)
+    working = [Process(7, GiB, lease="n")]
+    assert bool(load.pause_for(snapshot([low, normal]), low, working)) == is_paused
+    assert bool(grants([normal], Want(SIZE, 1, ("a",), low=True, load=own))) != is_paused
+
+
+def test_light_low_jobs_do_not_add_up_to_a_heavy_one():
+    normal = lease("n", 2, load=LIGHT, working=True)
+    lows = [lease(str(n), low=True, load=LIGHT, working=True, since=n) for n in range(8)]
+    state, working = snapshot([normal, *lows]), [Process(7, GiB, lease="n")]
+    assert [load.pause_for(state, low, working) is None for low in lows] == [True] * 4 + [False] * 4

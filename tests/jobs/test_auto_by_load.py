@@ -1,0 +1,58 @@
+"""``mem="auto"`` packs a sweep by its load too."""
+
+import sys
+
+import pytest
+
+from testbed.lab import eventually
+from tests.parking.conftest import Job
+from tests.parking.test_pauses import neighbour
+
+pytestmark = pytest.mark.slow
+PROGRAM = """
+import sys, time
+from testbed.standin import MiB, cuda
+cuda.context()
+pointer, end = cuda.alloc(MiB), time.monotonic() + 4
+while time.monotonic() < end:
+    cuda.work(pointer, int(sys.argv[1]))
+    time.sleep(0.02)
+"""
+
+
+def most_at_once(jobs):
+    return max(sum(o["started"] <= job["started"] < o["ended"] for o in jobs) for job in jobs)
+
+
+def sweep(lab, load, count):
+    (lab.folder / "job.py").write_text(PROGRAM)
+    lines = f"{sys.executable} job.py {load}\n" * count
+    ids = lab.submit("--mem", "auto", "--file", "-", stdin=lines, cwd=lab.folder)
+    eventually(lambda: set(lab.states().values()) == {"done"}, within=90)
+    return [job for job in lab.history() if job["id"] in ids]
+
+
+@pytest.mark.parametrize(("load", "at_once"), [(98, {1, 2}), (9, {4})])
+def test_a_sweep_learns_its_load_from_its_first_job(build, load, at_once):
+    first, *rest = sweep(build(1), load, 5)
+    assert load / 200 < first["load"] <= load / 100
+    assert most_at_once(rest) in at_once
+
+
+def test_beside_a_colleague_jobs_whose_load_is_unknown_run_one_at_a_time(build):
+    lab = build(1)
+    neighbour(lab, load=60)("is_working = True")
+    eventually(lambda: lab.leases()[0]["working"])
+    jobs = sweep(lab, 60, 3)
+    assert {job["load"] for job in jobs} == {None}
+    assert most_at_once(jobs) == 1
+
+
+def test_a_job_that_waits_for_load_says_so_and_reserves_nothing(build):
+    lab = build(1)
+    job = Job(lab, "job", 500, "load=98")
+    lab.submit("--mem", "4G+", *job.words)
+    eventually(lambda: any((lease["load"] or 0) > 0.7 for lease in lab.leases()))
+    waiter = lab.waiter("'16G+'")
+    assert 'your 1 "auto" job has enough work' in waiter.said
+    lab.colleague("'16GiB', timeout=0")
