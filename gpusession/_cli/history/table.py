@@ -21,7 +21,7 @@ from .records import Entry, request_of
 Row = dict[str, str]
 
 #: The columns that a narrow terminal does without, in the order in which they go.
-_OPTIONAL = ("waited", "started", "GPU")
+_OPTIONAL = ("waited", "started", "load", "GPU")
 _GAP = "  "
 _CUT = "..."
 _MOST_REMARK_LINES = 2
