@@ -41,8 +41,7 @@ def test_a_sweep_learns_its_load_from_its_first_job(build, load, at_once):
 
 def test_beside_a_colleague_jobs_whose_load_is_unknown_run_one_at_a_time(build):
     lab = build(1)
-    neighbour(lab, load=60)("is_working = True")
-    eventually(lambda: lab.leases()[0]["working"])
+    neighbour(lab, load=60, arguments=None)("is_working = True")
     jobs = sweep(lab, 60, 3)
     assert {job["load"] for job in jobs} == {None}
     assert most_at_once(jobs) == 1

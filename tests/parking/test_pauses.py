@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -168,10 +169,10 @@ def test_one_on_two_gpus_runs_on_and_its_owner_is_told(build):
 def test_a_paused_job_that_claims_does_not_keep_the_ledgers_lock(lab):
     run = *GPUSESSION, "run", "--priority", "low", "--mem", "8G", "--"
     job = lab.process(prefix=run)
-    job("dev = acquire('2GiB'); cuda.context()")
-    job.pid = job("os.getpid()")
-    pause(lab, job)
-    job.start("dev.resize('3GiB')").result(30)
+    job("from gpusession._gpu.machine import Machine; machine = Machine(); cuda.context()")
+    pause(lab, SimpleNamespace(pid=job("os.getpid()")))
+    job.start("machine.ledger.locked(lambda _: bool(machine.gpus.read(machine.cards[0])), None)")
+    assert job.result(30)
 
 
 STEPS = [(m, c) for c in ("Lock", "Unlock") for m in ("before", "during", "after")]
