@@ -22,7 +22,7 @@ DEFAULT_INTERVAL = 60
 
 
 def write_year(file, make_samples):
-    """Old samples go straight into days and hours, which is quicker and gives the same rows."""
+    """Old samples go straight into days and hours, which gives the same rows in less time."""
     now = int(time.time())
     today = now // DAY * DAY
     stages = [
@@ -55,6 +55,18 @@ def year(lab, name, make_samples):
     report(f"{name} year: usage", timed(lab, "usage", "--since", "365d"))
     page = "usage", "--html", lab.folder / "usage.html"
     report(f"{name} year: usage --html, the last month", timed(lab, *page, rounds=3))
+
+
+def growth(lab):
+    """Merging leaves pages partly empty, so this takes no short cut. After 41 days it is linear."""
+    file, sizes = UsageFile(lab.folder / "growth.db"), {}
+    first = int(time.time()) // DAY * DAY - 64 * DAY
+    for day in range(1, 65):
+        stretch = first + (day - 1) * DAY, first + day * DAY
+        lab_history.write(file, lab_history.crowded_samples(GPUS, USERS, *stretch, 1800), 1800)
+        sizes[day] = file.path.stat().st_size / 1e6
+    a_year = sizes[64] + (365 - 64) * (sizes[64] - sizes[44]) / 20
+    report("worst case with every merge: 64 days, a year", f"{sizes[64]:.1f}, {a_year:.1f} MB")
 
 
 def monitor(lab):
@@ -95,4 +107,5 @@ if __name__ == "__main__":
     with lab_with([Gpu()] * len(GPUS)) as lab:
         year(lab, "busy", lab_history.lab_samples)
         year(lab, "worst", lab_history.crowded_samples)
+        growth(lab)
         monitor(lab)

@@ -17,7 +17,9 @@ _METRICS = {
     "gpu_capacity_bytes": (_GPU, "Memory that leases can have in all."),
     "gpu_used_bytes": (_GPU, "Memory in use."),
     "gpu_available_bytes": (_GPU, "Memory that a new lease could have."),
+    "gpu_load_ratio": (_GPU, "Share of the last second in which the GPU was working."),
     "leases": (_GPU + _USER, "Leases that hold memory."),
+    "paused_leases": (_GPU + _USER, "Leases that hold memory and are paused."),
     "parked_leases": (_GPU + _USER, "Leases whose memory is on the host."),
     "leased_bytes": (_GPU + _USER, "Memory that leases hold."),
     "leased_used_bytes": (_GPU + _USER, "Memory that leases use."),
@@ -55,17 +57,20 @@ def _set_gpu(gauges: _Gauges, gpu: GpuStatus) -> None:
         "gpu_capacity_bytes": gpu.capacity,
         "gpu_used_bytes": gpu.used,
         "gpu_available_bytes": gpu.available,
+        "gpu_load_ratio": gpu.load,
     }
     _set_known(gauges, figures, gpu.index, gpu.uuid)
     holdings = bytes_by_user(gpu)
     holding_leases = [lease for lease in gpu.leases if lease.parked_seconds is None]
     leases = Counter(user_name(lease.user) for lease in holding_leases)
     parked = Counter(user_name(lease.user) for lease in gpu.leases) - leases
+    paused = Counter(user_name(lease.user) for lease in holding_leases if lease.paused)
     unmeasured = {user_name(lease.user) for lease in holding_leases if lease.used is None}
     for user in sorted({*holdings, *parked}):
         holding = holdings.get(user, Holding())
         users_figures = {
             "leases": leases[user],
+            "paused_leases": paused[user],
             "parked_leases": parked[user],
             "leased_bytes": holding.leased,
             "leased_used_bytes": None if user in unmeasured else holding.used,

@@ -10,10 +10,13 @@ from collections import Counter
 
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpusession._os.native import system
 from testbed.lab import CONTAINER, eventually, needs_namespaces, needs_root
 from testbed.standin import GiB, Gpu, MiB
+from tests.parking.conftest import Job
+from tests.parking.test_pauses import pause, start
 
 ME = system.user()
 #: It has 16 GiB for leases.
@@ -88,6 +91,21 @@ def test_a_parked_lease_holds_nothing(books):
     assert f'gpusession_parked_leases{{gpu="0",user="{ME}"' in books.metrics.read_text()
 
 
+@pytest.mark.slow
+def test_a_paused_lease_holds_its_memory_and_the_gpu_has_a_load(books):
+    books = books(CARD, parking=0.01)
+    start(books.lab, "submit", job := Job(books.lab, "job", 500, "load=98"))
+    pause(books.lab, job, load=40)
+    books.once("1h", "--prometheus", books.metrics)
+    families = text_string_to_metric_families(books.metrics.read_text())
+    metrics = {family.name: [sample.value for sample in family.samples] for family in families}
+    assert metrics["gpusession_leases"] == [2]
+    assert metrics["gpusession_paused_leases"] == [1]
+    assert metrics["gpusession_gpu_load_ratio"][0] >= 0.4
+    budgets = sum(lease["memory"] for lease in books.lab.leases())
+    assert books.users()[ME]["gpu_hours"] == pytest.approx(budgets / (16 * GiB))
+
+
 @needs_namespaces
 def test_in_a_container_what_cannot_be_seen_is_unknown(books):
     books = books(CARD, pids="hidden", context=GiB)
@@ -141,7 +159,7 @@ def test_a_random_run_agrees_with_the_books_of_the_driver(books, seed):
     budgets, users = {}, {}
     leased, used, unleased, by_gpu = Counter(), Counter(), Counter(), Counter()
     jobs, sampled = [], 0
-    start = time.time() - 3 * 86400
+    began = time.time() - 3 * 86400
     for step in range(1, 61):
         gpu, event = (
             chance.randrange(3),
@@ -165,7 +183,7 @@ def test_a_random_run_agrees_with_the_books_of_the_driver(books, seed):
             monitors.append(books.stepped(every))
         awake = [monitor for monitor in monitors if chance.random() < 0.7]
         for monitor in awake:
-            assert monitor.at(start + step * every), monitor.said
+            assert monitor.at(began + step * every), monitor.said
         if not awake:
             continue
         sampled += 1
