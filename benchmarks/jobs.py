@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import resource
 import shutil
 import sqlite3
 import statistics
@@ -101,8 +102,32 @@ def history():
             report(f"history --since, {stored:,} jobs stored", f"{statistics.median(times):.2f} s")
 
 
+def processor_time():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def steering():
+    """Each command covers a whole grid, which waits behind a holder of the only GPU."""
+    for count in (10_000, 100_000):
+        with lab_with([Gpu()]) as lab:
+            lab.colleague()
+            for command in (
+                f"submit --grid seed=1..{count} -- python train.py --seed {{seed}}",
+                "edit --batch 1 --mem 8G --next",
+                "history --queued",
+                "cancel --batch 1",
+                "retry --batch 1 --mem 4G",
+            ):
+                start, used = time.perf_counter(), processor_time()
+                lab.command(*command.split()).check_returncode()
+                wall, used = time.perf_counter() - start, processor_time() - used
+                report(f"{command.split()[0]}, {count:,} jobs", f"{wall:.2f} s, CPU {used:.2f} s")
+
+
 if __name__ == "__main__":
     ours()
     if shutil.which("tsp"):
         task_spooler()
     history()
+    steering()

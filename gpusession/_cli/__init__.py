@@ -59,12 +59,13 @@ def _module(name: str) -> ModuleType:
 
 def _refuse_or_help(parser: Parser, arguments: Sequence[str]) -> NoReturn:
     """Deals with arguments that do not begin with a command."""
-    first = arguments[0] if arguments else "-"
-    if not first.startswith("-"):
-        advice = suggest(first, _COMMANDS) or "See `gpusession --help`."
-        raise InvalidRequestError(f"There is no command {first!r}.", fix=advice)
+    if arguments and not arguments[0].startswith("-"):
+        advice = suggest(arguments[0], _COMMANDS) or "See `gpusession --help`."
+        raise InvalidRequestError(f"There is no command {arguments[0]!r}.", fix=advice)
+    if arguments and not any(flag.startswith(arguments[0]) for flag in parser.flags):
+        parser.refuse_option(arguments[0], otherwise="Put the command before its options.")
     parser.parse_known_args(arguments)  # For --help and --version, this exits.
-    parser.error("the command must come before its options")
+    parser.error("the command must come first")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import textwrap
 import time
 from typing import Any
 
@@ -92,7 +93,7 @@ def command_argv(parsed: argparse.Namespace) -> list[str]:
 def add_choice(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     """Adds the ways of choosing jobs. *default* says which are meant if none is used."""
     description = "These add up." + (f" With none of them, it covers {default}." if default else "")
-    add = parser.add_argument_group("choosing jobs", description).add_argument
+    add = parser.add_argument_group("choosing jobs", textwrap.fill(description, 76)).add_argument
     add("jobs", nargs="*", metavar="JOB", help="an id, or a range such as 3-7")
     several: dict[str, Any] = {"action": "append", "default": []}
     add("--label", dest="labels", metavar="L", **several, help="every job with this label")

@@ -32,6 +32,10 @@ class Parser(argparse.ArgumentParser):
     def arguments(self) -> Sequence[argparse.Action]:
         return self._actions
 
+    @property
+    def flags(self) -> list[str]:
+        return [flag for action in self.arguments for flag in action.option_strings]
+
     def error(self, message: str) -> NoReturn:
         raise InvalidRequestError(f"{message}.", fix=f"See `{self.prog} --help`.")
 
@@ -40,16 +44,15 @@ class Parser(argparse.ArgumentParser):
         parsed, rest = self.parse_known_args(words)
         for word in rest:
             if word.startswith("-"):
-                self._refuse_option(word.partition("=")[0])
+                self.refuse_option(word.partition("=")[0], otherwise=f"See `{self.prog} --help`.")
         if rest and hasattr(parsed, "jobs"):
             parsed.jobs = [*parsed.jobs, *rest]
         elif rest:
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         return parsed
 
-    def _refuse_option(self, option: str) -> NoReturn:
-        known = [flag for action in self.arguments for flag in action.option_strings]
-        advice = suggest(option, known) or f"See `{self.prog} --help`."
+    def refuse_option(self, option: str, otherwise: str) -> NoReturn:
+        advice = suggest(option, self.flags) or otherwise
         raise InvalidRequestError(f"`{self.prog}` has no option {option}.", fix=advice)
 
 

@@ -24,7 +24,14 @@ def for_command_line(error: GpuSessionError) -> str:
     for python, command_line in _PHRASES.items():
         text = text.replace(python, command_line)
     # What the user has typed comes later in a message, so only its beginning is rewritten.
-    text = re.sub(rf"^(?:--)?({_ARGUMENTS}|since|until)=", lambda m: f"{_flag(m[1])} ", text)
+    text = re.sub(
+        rf"^(?:--)?({_ARGUMENTS}|max-running|since|until)=", lambda m: f"{_flag(m[1])} ", text
+    )
+    return with_flags(text)
+
+
+def with_flags(text: str) -> str:
+    """Replaces each argument that stands in backquotes with its option."""
     return re.sub(rf"`({_ARGUMENTS})`", lambda match: _flag(match[1]), text)
 
 

@@ -138,7 +138,7 @@ class CommandAttempt:
         # From here on nobody is kept waiting for the room.
         how = describe_code(ending.code) if ending.code else "finished"
         when = f"{time.strftime('%Y-%m-%d %H:%M:%S')}, after {show_duration(seconds)}"
-        use = lease.describe_use(failed=bool(ending.code))
+        use = lease.describe_use(failed=bool(ending.code), out_of_memory=ending.out_of_memory)
         console.say(f"the command {how} at {when}; {use}")
         if ending.code and not (ending.stop or ending.note or ending.out_of_memory):
             ending = ending._replace(cause=reports.cause(output))

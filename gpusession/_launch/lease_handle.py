@@ -115,8 +115,8 @@ class OwnLease:
     def memory_sample(self, ending: Ending, reports: Reports) -> MemorySample | None:
         return endings.memory_sample(self._grant, ending, reports.largest_part())
 
-    def describe_use(self, *, failed: bool) -> str:
-        return describe_use(self._session, self._grant, failed=failed)
+    def describe_use(self, *, failed: bool, out_of_memory: bool) -> str:
+        return describe_use(self._session, self._grant, failed=failed, out_of_memory=out_of_memory)
 
     def end_with_process(self) -> None:
         """Ends the lease of a process that has ended, whatever that has left running."""

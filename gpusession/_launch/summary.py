@@ -9,7 +9,7 @@ from .._core.sizing import Run, size_after
 from .._session import Session
 
 
-def describe_use(session: Session, grant: Grant, *, failed: bool) -> str:
+def describe_use(session: Session, grant: Grant, *, failed: bool, out_of_memory: bool) -> str:
     """Returns the end of a command's last line."""
     assert grant.lease is not None
     usage, budget, lease = session.usage(), session.memory or 0, grant.lease
@@ -26,6 +26,10 @@ def describe_use(session: Session, grant: Grant, *, failed: bool) -> str:
     over = ", over the budget" if held > budget else ""
     if grant.claim.request.auto:
         return peak + over
+    if out_of_memory and held <= budget - allowance(budget):  # One large allocation was refused.
+        if budget > most - 2 * GiB:
+            return f"{peak}, but it ran out of memory with all that the card has"
+        return f"{peak}, but it ran out of memory; {_advice(1.5 * budget, most)}"
     if failed and budget - allowance(budget) < held <= budget:
         if budget > most - 2 * GiB:
             return f"{peak}, which is all that the card has"

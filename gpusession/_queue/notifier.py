@@ -62,6 +62,7 @@ class Notifiers:
         code = 1
         try:
             os.setsid()
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])  # The command would inherit it.
             with suppress(StoreError):  # The command has not run, and the runner will try again.
                 if not _notify(self._store, origin):
                     os._exit(1)
@@ -104,7 +105,7 @@ def _notify(store: Store, origin: int) -> bool:
 def _run(command: str, text: str, environment: Mapping[str, str]) -> tuple[int, str]:
     """Returns the exit code and the end of the output.
 
-    With pipes for files, we would also wait for whatever the command leaves in the background.
+    Its streams are files. With pipes, we would also wait for what it leaves in the background.
     """
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as output:
         stdin.write(text.encode(errors="replace"))

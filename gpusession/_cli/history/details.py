@@ -10,6 +10,7 @@ from ..._core.durations import show_duration
 from ..._core.lifecycle import FAILURES, State, describe_code
 from ..._core.sizes import show
 from ..._core.text import inert
+from ..._launch.advice import with_flags
 from ..._queue.summary import what_happened
 from ..._store.folder import StateFolder
 from ..._store.jobs import AttemptRow, Job
@@ -106,11 +107,12 @@ def _advice(job: Job, tail: str) -> Iterator[str]:
     causes = explain(f"{tail}\n{job.error or ''}")
     # The recorded cause was chosen among errors that the job did not handle.
     recorded = [cause for cause in causes if cause.cause == job.cause]
-    for cause in recorded[:1]:
+    if recorded:
+        cause = recorded[0]
         yield _paragraph("Cause", cause.cause)
         yield _paragraph("Check", cause.check)
-        yield _paragraph("Fix", cause.fix)
-    if job.cause and not recorded:
+        yield _paragraph("Fix", with_flags(cause.fix) if job.argv else cause.fix)
+    elif job.cause:
         yield _paragraph("Cause", job.cause)
     if job.argv and not job.retried_as:
         yield _paragraph("Retry", f"gpusession retry {job.id}{_change_to_suggest(job)}")
