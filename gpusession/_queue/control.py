@@ -83,18 +83,23 @@ def wait(store: Store, choice: Choice, show_progress: Callable[[Sequence[int]], 
     if found:
         with suppress(StoreError):
             store.write(lambda db: transitions.mark_waited_for(db, ids))
-    _wait_for_notifications(store, queue, {job.origin for job in found})
+    _wait_for_notifications(store, queue, {job.origin for job in found} if choice else None)
     return found
 
 
-def _wait_for_notifications(store: Store, queue: Queue, origins: Collection[int | None]) -> None:
-    """At the end of a Slurm job, whatever still runs after `wait` is killed."""
+def _wait_for_notifications(
+    store: Store, queue: Queue, origins: Collection[int | None] | None
+) -> None:
+    """Waits for those of these origins, or with None for all that are due.
+
+    At the end of a Slurm job, whatever still runs after `wait` is killed.
+    """
     deadline = time.monotonic() + _NOTIFY_TIMEOUT
     if notifications.unattended(store):
         runner_lock.ensure_runner(store, queue)
     while time.monotonic() < deadline:
-        pending = store.read(notifications.pending)
-        if not any(found.is_due and found.origin in origins for found in pending):
+        due = {found.origin for found in store.read(notifications.pending) if found.is_due}
+        if not (due if origins is None else due.intersection(origins)):
             break
         time.sleep(0.05)
     for notice in _attention.about_notifications(store):

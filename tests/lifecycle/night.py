@@ -1,6 +1,7 @@
 """One user's night on a lab: what they do, and a record of it from which the outcome follows."""
 
 import dataclasses
+import math
 import os
 import random
 import re
@@ -12,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-from .store import ENDED, read_jobs
+from .store import ENDED, read_jobs, unsent_notifications
 from .sweeps import Work
 
 #: Seconds. It is patience, and no measure of speed.
@@ -25,13 +26,32 @@ class Plan:
 
     work: Work
     options: dict[str, object]
-    #: The job adds a line to this file whenever it begins.
-    starts_file: str
     #: When a `cancel` that covered it returned.
     cancelled_by: float | None = None
     was_killed: bool = False
     #: Whether it was under way when some supervisor was killed.
     may_be_lost: bool = False
+    #: The id of the first job of its `submit` or `retry`.
+    batch: int = 0
+    #: The job that it repeats, and the one that repeats it.
+    retry_of: int | None = None
+    retried_as: int | None = None
+    #: For each hold, when the `edit` returned, and when the one that released it was given.
+    holds: list[list[float]] = dataclasses.field(default_factory=list)
+    #: The budget in GiB that an `edit` has given it.
+    edited_size: int | None = None
+    #: When each `edit` returned that said that it had started or ended.
+    too_late: list[float] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_held(self):
+        return bool(self.holds) and self.holds[-1][1] == math.inf
+
+
+def _ids_in(texts):
+    """Reads text such as ``3-7 9``."""
+    ranges = [word.split("-") for text in texts for word in text.split()]
+    return [id for ends in ranges for id in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
 class Night:
@@ -41,31 +61,88 @@ class Night:
         #: By the job's id.
         self.plans: dict[int, Plan] = {}
         self.killed_supervisors = 0
+        #: The first job of each batch that has `--notify`.
+        self.notifying: list[int] = []
         self._waits = []
 
     def starts(self, id):
         """Returns how many times the job has begun, by its own count."""
-        path = self.lab.folder / self.plans[id].starts_file
+        path = self.lab.folder / f"{id}.starts"
         return len(path.read_text().splitlines()) if path.exists() else 0
+
+    def notifications(self, batch):
+        """Returns the time and the summary of each notification that was sent for the batch."""
+        paths = self.lab.folder.glob(f"{batch}.*.sent")
+        return [(path.stat().st_mtime, path.read_text()) for path in paths]
 
     # What the user does.
 
     def submit(self, make_sweep):
         sweep = make_sweep(self.random, list(self.plans))
         first = len(self.plans) + 1
-        plans = [
-            Plan(work, dict(sweep.options), f"{number}.starts")
-            for number, work in enumerate(sweep.works, first)
-        ]
-        flags = ["--label", f"{make_sweep.__name__}-{first}"]
+        plans = [Plan(work, dict(sweep.options), batch=first) for work in sweep.works]
+        flags = ["--label", f"{make_sweep.__name__}-{first}", *self._notify(first)]
         for flag, values in sweep.options.items():
             for value in values if isinstance(values, list) else [values]:
                 flags += [flag, value]
-        lines = "".join(f"echo >> {plan.starts_file}; {plan.work.line}\n" for plan in plans)
+        lines = "".join(f"echo >> $GPUSESSION_JOB_ID.starts; {plan.work.line}\n" for plan in plans)
         ids = self.lab.submit(*flags, "--file", "-", stdin=lines, cwd=self.lab.folder)
         self.plans.update(zip(ids, plans, strict=True))
         print("submitted", ids, *flags)
         return ids
+
+    def _notify(self, first):
+        self.notifying.append(first)
+        return "--notify", f"cat > {first}.$$ && mv {first}.$$ {first}.$$.sent"
+
+    def edit(self, ids, *flags):
+        """Learns from what the command says which jobs it has changed."""
+        began = time.time()
+        done = self.lab.command("edit", *ids, *flags)
+        changed = _ids_in(re.findall(r"gpusession: changed jobs? ([\d -]+)\.", done.stderr))
+        too_late = _ids_in(re.findall(r"jobs? ([\d -]+), which had already", done.stderr))
+        assert sorted(changed + too_late) == sorted(ids), done.stderr
+        assert done.returncode == (1 if too_late else 0)
+        for id in too_late:
+            self.plans[id].too_late.append(time.time())
+        for plan in (self.plans[id] for id in changed):
+            if "--mem" in flags:
+                plan.options["--mem"] = flags[flags.index("--mem") + 1]
+                plan.edited_size = int(plan.options["--mem"].removesuffix("G"))
+            if "--priority" in flags:
+                plan.options["--priority"] = flags[flags.index("--priority") + 1]
+            if "--hold" in flags and not plan.is_held:
+                plan.holds.append([time.time(), math.inf])
+            if "--release" in flags and plan.is_held:
+                plan.holds[-1][1] = began
+        print("edited", changed, "but not", too_late, *flags)
+
+    def retry_failed(self):
+        first = len(self.plans) + 1
+        done = self.lab.command("retry", "--failed", *self._notify(first))
+        assert done.returncode == 0, done.stderr
+        ids = done.stdout.split()
+        if not ids:
+            self.notifying.pop()
+            return
+        for job in self.lab.history(*ids):
+            old = self.plans[job["retry_of"]]
+            assert old.retried_as is None
+            old.retried_as = job["id"]
+            after = [self._latest_retry(id) for id in old.options.get("--after", ())]
+            self.plans[job["id"]] = Plan(
+                old.work,
+                {**old.options, "--after": after, "--max-running": None},
+                batch=first,
+                retry_of=job["retry_of"],
+                edited_size=old.edited_size,
+            )
+        print("retried", {int(id): self.plans[int(id)].retry_of for id in ids})
+
+    def _latest_retry(self, id):
+        while self.plans[id].retried_as:
+            id = self.plans[id].retried_as
+        return id
 
     def cancel(self, ids):
         done = self.lab.command("cancel", *ids)
@@ -135,11 +212,15 @@ class Night:
     # The morning.
 
     def sleep(self, meanwhile=None):
-        """Returns the store's jobs once all have ended. *meanwhile* is called once a second."""
+        """Returns the store's jobs once all have ended and every notification is sent.
+
+        *meanwhile* is called once a second.
+        """
         deadline = time.monotonic() + _LONGEST_NIGHT
         while True:
             jobs = read_jobs(self.lab)
             left = {id: (job.state, job.note) for id, job in jobs.items() if job.state not in ENDED}
+            left |= dict.fromkeys(unsent_notifications(self.lab), "not notified")
             if not left:
                 return jobs
             assert time.monotonic() < deadline, f"these jobs never ended: {left}"

@@ -29,6 +29,11 @@ def read_jobs(lab):
     return jobs
 
 
+def unsent_notifications(lab):
+    with closing(sqlite3.connect(lab.state / "jobs.db", timeout=30)) as db:
+        return db.execute("SELECT origin FROM notifications WHERE sent IS NULL").fetchall()
+
+
 def _decode(row):
     fields = dict(row)
     for name in _JSON_COLUMNS.intersection(fields):

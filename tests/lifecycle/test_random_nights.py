@@ -8,18 +8,24 @@ has asked for in the `Plan`, and adds what it promises to `CHECKS`.
 """
 
 import itertools
+import re
 import signal
 import time
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 
 from testbed.lab import eventually
+from testbed.standin import GiB
 
 from .night import Night
 from .store import read_jobs
 from .sweeps import ENDLESS, KINDS, last_sweep, until_the_colleague_has_left
+
+#: Seconds by which the time that the kernel gives a file may lag behind the clock.
+_FILE_CLOCK_LAG = 0.02
 
 
 def seeds(quick, slow):
@@ -56,13 +62,15 @@ def test_a_night_with_kills(night):
 
 
 def plan_the_evening(night, extra=()):
-    """Returns the steps: every kind of sweep, some more, and cancels, in a random order."""
+    """Returns the steps: every kind of sweep, some more, and changes, in a random order."""
     kinds = [*KINDS, *night.random.sample(KINDS, 1)]
     steps = [partial(night.submit, kind) for kind in kinds]
     night.random.shuffle(steps)
-    for step in [partial(cancel_some, night)] * 2 + list(extra):
+    changes = [cancel_some, cancel_some, hold_some, release_the_held, hold_some, resize, reorder]
+    for step in [*(partial(change, night) for change in changes), night.retry_failed, *extra]:
         steps.insert(night.random.randint(1, len(steps)), step)
-    return [*steps, partial(cancel_the_endless, night)]
+    last_steps = [partial(cancel_the_endless, night), partial(release_the_held, night)]
+    return [*steps, *last_steps, partial(retry_a_failure, night)]
 
 
 def spend_the_evening(night, steps):
@@ -74,6 +82,40 @@ def spend_the_evening(night, steps):
 def cancel_some(night):
     recent = list(night.plans)[-6:]
     night.cancel(night.random.sample(recent, min(2, len(recent))))
+
+
+def first_in_line(night, count):
+    """Returns some of the jobs that are about to start, so that an edit races with their starts."""
+    queued = [id for id, job in read_jobs(night.lab).items() if job.state == "queued"]
+    ids = [*queued[:4], max(night.plans)]
+    return sorted(set(night.random.sample(ids, min(count, len(ids)))))
+
+
+def hold_some(night):
+    night.edit(first_in_line(night, 2), "--hold")
+
+
+def release_the_held(night):
+    if held := [id for id, plan in night.plans.items() if plan.is_held]:
+        night.edit(held, "--release")
+
+
+def resize(night):
+    """Every job that can succeed at all does so with this size, and no other job does."""
+    ids = [id for id in first_in_line(night, 3) if night.plans[id].work.state == "done"]
+    if ids:
+        night.edit(ids, "--mem", "13G", "--priority", night.random.choice(["normal", "low"]))
+
+
+def reorder(night):
+    recent = list(night.plans)[-8:]
+    night.edit(night.random.sample(recent, min(3, len(recent))), "--next")
+
+
+def retry_a_failure(night):
+    eventually(lambda: any(job.state == "failed" for job in read_jobs(night.lab).values()), 120)
+    night.retry_failed()
+    cancel_the_endless(night)  # One of them may have been killed, and so retried.
 
 
 def cancel_the_endless(night):
@@ -165,8 +207,12 @@ def no_job_has_started_out_of_turn(night, jobs):
                 assert jobs[earlier].state == "done", id
                 assert jobs[earlier].ended <= attempt.started, id
             if limit := plan.options.get("--max-running"):
-                siblings = [other for other in jobs.values() if other.batch == job.batch]
+                siblings = [jobs[other] for other in members(night, plan.batch)]
                 assert count_running(siblings, attempt.started) <= limit, id
+
+
+def members(night, batch):
+    return [id for id, plan in night.plans.items() if plan.batch == batch]
 
 
 def count_running(jobs, moment):
@@ -178,6 +224,36 @@ def only_low_jobs_have_given_way(night, jobs):
         assert job.parks == sum(attempt.parks for attempt in job.attempt_rows), id
         if night.plans[id].options.get("--priority") != "low":
             assert job.parks == 0, id
+
+
+def every_edit_has_applied_whole_or_come_too_late(night, jobs):
+    for id, job in jobs.items():
+        plan = night.plans[id]
+        for attempt in job.attempt_rows:
+            if plan.edited_size:
+                assert attempt.budget == plan.edited_size * GiB, id
+            for held, released in plan.holds:
+                assert not held < attempt.started < released, id
+        if plan.too_late:
+            first = job.attempt_rows[0].started if job.attempt_rows else job.ended
+            assert first < min(plan.too_late), id
+
+
+def only_failures_and_their_dependants_were_retried(night, jobs):
+    for id, plan in night.plans.items():
+        if plan.retried_as and jobs[id].state not in ("failed", "timeout", "lost"):
+            assert jobs[id].state == "cancelled", id
+            assert any(night.plans[other].retried_as for other in plan.options["--after"]), id
+
+
+def every_batch_was_notified_at_its_end(night, jobs):
+    for batch in night.notifying:
+        sent, ids = night.notifications(batch), members(night, batch)
+        assert 1 <= len(sent) <= 1 + night.killed_supervisors, batch  # A notifier looks like one.
+        for moment, summary in sent:
+            assert moment >= max(jobs[id].ended for id in ids) - _FILE_CLOCK_LAG, batch
+            counts = re.findall(r"(\d+) ([a-z]+)", summary.splitlines()[0].partition("ended:")[2])
+            assert {state: int(n) for n, state in counts} == Counter(jobs[id].state for id in ids)
 
 
 def the_driver_has_refused_nothing(night, jobs):
@@ -201,6 +277,9 @@ CHECKS = [
     every_attempt_has_ended,
     no_job_has_started_out_of_turn,
     only_low_jobs_have_given_way,
+    every_edit_has_applied_whole_or_come_too_late,
+    only_failures_and_their_dependants_were_retried,
+    every_batch_was_notified_at_its_end,
     the_driver_has_refused_nothing,
     nothing_is_left,
 ]
