@@ -64,7 +64,7 @@ def _check_requests(store: Store, choice: Choice, change: Edit, own_queue: Queue
 
     def read(db: Database) -> list[tuple[Batch, settings.Settings]]:
         ids = {job.batch or 0 for job in choose(db, choice) if job.is_editable}
-        return [(queues.batch(db, id), settings.of_batch(db, id)) for id in ids]
+        return [(one, settings.of_batch(db, one.id)) for one in queues.one_of_each_kind(db, ids)]
 
     checker = RequestChecker()
     for batch, job_settings in store.read(read):

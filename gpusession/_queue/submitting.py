@@ -182,7 +182,7 @@ class _Writer:
 
     def _add_batch(self, terms: Terms, request: Request, label: str) -> int:
         after = [self._new_id_of.get(id, id) for id in terms.after]
-        jobs.by_ids(self._db, after)
+        jobs.by_ids(self._db, [id for id in terms.after if id not in self._new_id_of])
         environment, options = terms.settings.environment, terms.options
         visible = environment.get("CUDA_VISIBLE_DEVICES")
         # Release 46dd17f would show every job of a grid with the label as it was typed.

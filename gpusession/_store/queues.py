@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -84,6 +84,19 @@ def batch(db: Database, id: int) -> Batch:
     if row["origin"] is None:
         row |= {"origin": id, "held": False, "precedence": id}
     return Batch(**row)
+
+
+def one_of_each_kind(db: Database, ids: Collection[int]) -> list[Batch]:
+    """Returns one of these batches for each queue, set of options and environment among them."""
+    if not ids:
+        return []
+    rows = db.execute(
+        "SELECT id, ledger, allocation, options, environment FROM batches WHERE id BETWEEN ? AND ?",
+        min(ids),
+        max(ids),
+    )
+    kinds = {tuple(kind): id for id, *kind in rows if id in ids}
+    return [batch(db, id) for id in kinds.values()]
 
 
 def environment_and_umask(db: Database, batch_id: int) -> tuple[dict[str, str], int]:
