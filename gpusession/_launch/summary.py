@@ -41,5 +41,5 @@ def describe_use(session: Session, grant: Grant, *, failed: bool, out_of_memory:
 def _advice(nbytes: float, most: int) -> str:
     gibibytes = math.ceil(2 * nbytes / GiB) / 2
     if gibibytes * GiB > most - GiB:
-        return "leave out --mem, for a whole GPU"
+        return "ask for --mem all"
     return f"ask for --mem {gibibytes:g}G"

@@ -46,6 +46,7 @@ def test_a_choice_that_finds_nothing_changes_nothing(lab, command):
     assert column(lab, "waits_for", "--queued") == ["room"]
 
 
+@pytest.mark.slow
 def test_wait_and_logs_cover_one_of_two_sweeps(lab):
     lines(lab, "echo one", "sleep 0.5; echo two", options=["--mem", "2G"])
     lab.submit("--mem", "2G", "sleep", 600)

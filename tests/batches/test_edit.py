@@ -69,6 +69,7 @@ def test_a_job_that_stands_in_line_starts_once_it_is_small_enough(lab):
     assert column(lab, "state") == ["timeout"]
 
 
+@slow
 def test_a_held_job_is_passed_over_until_it_is_released(lab):
     holder = lab.colleague()
     counted(lab, 2)
@@ -98,6 +99,7 @@ def test_a_lease_that_is_granted_as_its_job_is_edited_is_not_used(lab, change):
     assert lab.states() == {1: "queued"}
 
 
+@slow
 def test_jobs_that_have_started_are_named_and_left_alone(lab):
     lines(lab, until("gate"), "true", options=["--mem", "20G"])
     wait_for_state(lab, 1, "running")

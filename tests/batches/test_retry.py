@@ -115,6 +115,7 @@ def test_a_retry_keeps_the_limit_on_running_jobs_but_not_the_notification(lab):
     assert (lab.folder / "notified").read_text() == "\n"
 
 
+@slow
 def test_again_adds_up(lab):
     lab.colleague()
     lines(lab, *(f"echo {n}" for n in range(1, 5)))

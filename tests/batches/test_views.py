@@ -129,6 +129,7 @@ def test_commands_and_tasks_see_their_own_ids(lab):
     assert lab.process()(code.format("__import__('os').environ['GPUSESSION_JOB_ID']")) == "2"
 
 
+@slow
 def test_tasks_are_told_apart_by_their_arguments(lab):
     lab.process()("with gpusession.Executor() as pool: pool.submit(round, 0.25, ndigits=1)")
     assert "round(0.25, ndigits=1)" in output(lab, "history")

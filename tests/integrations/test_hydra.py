@@ -145,3 +145,8 @@ def test_the_example(lab):
     words = ROOT / "examples/hydra_train.py", *SWEEP, "hydra.launcher.mem=0.25", "lr=0.1,0.3,1"
     done = lab.run(*words, cwd=lab.folder, GPUSESSION_SIMULATE="2x24GiB")
     assert (done.returncode, done.stdout.count("accuracy")) == (0, 3)
+
+
+def test_the_history_tells_jobs_apart_by_their_overrides(lab):
+    assert sweep(lab, "hydra.launcher.mem=6G", "+size=1,2").returncode == 0
+    assert [job["arguments"] for job in lab.history()] == ["+size=1", "+size=2"]

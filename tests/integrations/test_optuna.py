@@ -259,3 +259,8 @@ def test_the_example(lab):
     done = lab.run(ROOT / "examples/optuna_search.py", GPUSESSION_SIMULATE="2x24GiB")
     assert (done.returncode, "best rate" in done.stdout) == (0, True)
     assert {(job["state"], job["memory"]) for job in lab.history()} == {("done", 6 * GiB)}
+
+
+def test_the_history_has_the_number_of_each_trial(lab, job):
+    job("study.optimize(lambda trial: 0, 3); optimize(study, lambda trial: 1, 2)")
+    assert [task["arguments"] for task in lab.history()] == ["trial 3", "trial 4"]

@@ -218,7 +218,7 @@ def test_the_c_locale_is_left_as_it_was(build):
 def test_the_advice_is_never_more_than_the_card(build):
     work = "from testbed.standin.cuda import *; import time\n"
     work += "context(); alloc(21 << 30); time.sleep(0.5)"
-    assert "leave out --mem" in build(1).command("run", *python(work)).stderr
+    assert "--mem all" in build(1).command("run", *python(work)).stderr
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,8 @@ def _facts(entry: Entry) -> Iterator[tuple[str, str | None]]:
     yield "Request", request_of(job)
     waited, ran = show_duration(times.waited), show_duration(times.ran)
     yield "Submitted", f"{show_time(job.submitted)}; it has waited {waited} and run {ran}"
+    if job.load is not None:
+        yield "Load", f"{job.load:.0%}"
     yield "Waits for", entry.waits_for
     if job.retry_of:
         yield "Retry of", f"job {job.retry_of}"
