@@ -133,10 +133,10 @@ def test_labels_and_commands_stay_text(lab):
     lab.command("run", f"--label={nasty}", "--", "true", nasty, "\udcff")
     [job] = lab.history()
     assert (job["label"], nasty.replace("'", "'\"'\"'") in job["command"]) == (nasty, True)
-    for form in ([], ["--csv"]):
+    for form, lines in (([], 3), (["--csv"], 2)):  # The table ends with a line of totals.
         shown = lab.command("history", *form).stdout
         assert "\x1b" not in shown
-    assert len(shown.splitlines()) == 3  # The heading, the job and the totals.
+        assert len(shown.splitlines()) == lines
     [row] = csv.DictReader(io.StringIO(shown))
     assert row["label"] == "'=cmd|' /C calc'!A0?[2J?\"; DROP TABLE jobs;' --;'@SUM(1)"
 
