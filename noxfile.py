@@ -49,6 +49,10 @@ def find_python(version):
     return version
 
 
+def has_sshd():
+    return os.path.exists("/usr/sbin/sshd")
+
+
 @nox.session
 def lint(session):
     install(session, "lint")
@@ -165,6 +169,17 @@ def scripts(session, version):
 
 
 @nox.session(tags=["heavy"])
+def servers(session):
+    """The real Dask, ssh and sshd, in a network namespace that has only loopback. It needs root."""
+    if not has_sshd():
+        session.skip("sshd is not installed. On Debian: apt install openssh-server iproute2")
+    install(session, "test", "-e", ".[dask]")
+    report = f"--junitxml={REPORTS / session.name}.xml"
+    tests = "-m", "pytest", report, "-n", "3", "tests/servers", *session.posargs
+    session.run("python", "-m", "testbed.servers", *tests, env=SUPPORT)
+
+
+@nox.session(tags=["heavy"])
 def spark(session):
     """Real executors on this machine, with stand-in GPUs."""
     if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
@@ -251,6 +266,9 @@ def bench(session):
     ]
     if cuda_major():
         parts += ["peers", "throughput", "sizing", "parking", "warm_starts", "computing_time"]
+    if has_sshd() and os.geteuid() == 0:
+        session.install("-q", "-e", ".[dask]")
+        parts.append("servers")
     for part in session.posargs or parts:
         session.run("python", f"benchmarks/{part}.py", env=SUPPORT)
 
@@ -258,5 +276,5 @@ def bench(session):
 @nox.session
 def gpu(session):
     """The real thing. GPU 0 must be idle and have 24 GiB or more."""
-    install_for_gpu(session, "transformers", "accelerate", "lightning", "optuna")
+    install_for_gpu(session, "transformers", "accelerate", "lightning", "optuna", "-e", ".[dask]")
     pytest(session, "-s", "tests/real_gpu")

@@ -30,7 +30,7 @@ EXAMPLES = {
         "gpusession history --queued",
         "gpusession history 12",
     ),
-    "status": ("gpusession status --watch",),
+    "status": ("gpusession status --watch", "gpusession status --hosts gpu1,gpu2,gpu3"),
     "monitor": (
         "gpusession monitor --prometheus textfiles/gpusession.prom",
         "gpusession monitor --once --every 5m",

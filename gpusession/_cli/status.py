@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 from rich.console import Console, Group
@@ -14,6 +15,8 @@ from rich.text import Text
 
 from .._core.durations import show_duration
 from .._status import GpuStatus, LeaseStatus, Status, amount, backlog, remarks, status, warnings
+from ..errors import InvalidRequestError
+from .status_hosts import Hosts
 
 _BAR = 30
 _INDENT = " " * 10
@@ -23,35 +26,46 @@ _USER_WIDTH, _LABEL_WIDTH = 10, 22
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     parser.add_argument("--watch", action="store_true", help="update every second, until Ctrl-C")
+    parser.add_argument("--hosts", help="ask these servers through ssh, such as gpu1,gpu2")
+    parser.add_argument("--python", metavar="PATH", help="their Python; default: the same as here")
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.python is not None and options.hosts is None:
+        raise InvalidRequestError("--python is for other servers.", fix="Name them with --hosts.")
     plain = bool(os.environ.get("NO_COLOR"))  # rich would still send bold and dim.
     console = Console(highlight=False, color_system=None if plain else "auto")
     if not options.watch:
-        _print(console, as_json=options.json)
-        return 0
+        view = _look(options)
+        _print(console, view, as_json=options.json)
+        return int(isinstance(view, Hosts) and view.has_errors)
+    period = 1 if options.hosts is None else Hosts.PERIOD
     with suppress(KeyboardInterrupt):
         if console.is_terminal and not options.json:
             with Live(console=console, auto_refresh=False, screen=True) as live:
                 while True:
-                    live.update(_page(console), refresh=True)
-                    time.sleep(1)
+                    live.update(_page(console, _look(options)), refresh=True)
+                    time.sleep(period)
         while True:
-            _print(console, as_json=options.json)
-            time.sleep(1)
+            _print(console, _look(options), as_json=options.json)
+            time.sleep(period)
     return 0
 
 
-def _print(console: Console, *, as_json: bool) -> None:
+def _look(options: argparse.Namespace) -> Status | Hosts:
+    return status() if options.hosts is None else Hosts(options.hosts, options.python)
+
+
+def _print(console: Console, view: Status | Hosts, *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(status().to_dict()), flush=True)
+        print(json.dumps(view.to_dict()), flush=True)
     else:
-        console.print(_page(console))
+        console.print(_page(console, view))
 
 
-def _page(console: Console) -> Group:
-    lines = list(_lines(status(), "█▒·" if console.encoding.startswith("utf") else "#=."))
+def _page(console: Console, view: Status | Hosts) -> Group:
+    lines_of = partial(_lines, marks="█▒·" if console.encoding.startswith("utf") else "#=.")
+    lines = list(view.lines(lines_of) if isinstance(view, Hosts) else lines_of(view))
     for line in lines:
         line.overflow = "fold"
         line.plain = (

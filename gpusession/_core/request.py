@@ -54,6 +54,8 @@ class Request(NamedTuple):
     owner: str | None = None
     #: Frameworks that another process is known to be about to run under this lease.
     builds: tuple[dict[str, Any], ...] = ()
+    #: Whether the job leaves by itself when its room is wanted, and is never parked or paused.
+    gives_way_itself: bool = False
 
 
 def describe(size: Size, count: int) -> str:

@@ -49,7 +49,7 @@ class GivingWay:
         self._pauser: Pauser | None = None
         #: For a part of a lease: for how long that lease has been paused, as of the latest tick.
         self._paused_outside, self._ticked_at = 0.0, time.monotonic()
-        if request.low and not lease.parent:
+        if request.low and not (lease.parent or request.gives_way_itself):
             self._prepare_pauser()
             self._prepare()
 
@@ -136,6 +136,11 @@ class GivingWay:
         from .job_parker import JobParker
         from .lease import ParkableLease
 
+        if self._request.gives_way_itself:
+            self._recorder.set_note(
+                "It cannot be parked, since its cluster would take it for dead."
+            )
+            return
         if why := checks.of_lease(self._machine, self._lease, mps=self._request.mps):
             if why not in _told:
                 _told.add(why)
