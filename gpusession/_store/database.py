@@ -84,7 +84,7 @@ _ADDITIONS = (
     "ALTER TABLE jobs ADD COLUMN load REAL",
     "ALTER TABLE jobs ADD COLUMN paused TEXT",
     "ALTER TABLE runs ADD COLUMN held INTEGER",
-    "ALTER TABLE jobs ADD COLUMN arguments TEXT",
+    "ALTER TABLE jobs ADD COLUMN task_arguments TEXT",
     *(f"CREATE TABLE {table}" for table in _ADDED_TABLES),
     "CREATE INDEX parts_by_origin ON parts (origin)",
     "CREATE INDEX retries_by_original ON retries (retry_of)",
@@ -105,7 +105,7 @@ _ADDITIONS = (
 #: These columns hold JSON, which can also carry a path or an argument that is not valid UTF-8.
 _JSON = {
     *("label", "command", "words", "folder", "options", "gpus", "note", "parking", "error"),
-    *("ledger", "after", "environment", "uuids", "arguments", "paused", "load_figures"),
+    *("ledger", "after", "environment", "uuids", "task_arguments", "paused", "load_figures"),
 }
 
 

@@ -286,7 +286,7 @@ def where(db: Database, condition: str, *values: object) -> list[Job]:
     """Returns the jobs that match, by id. Other releases' stores have more or fewer columns."""
     jobs = []
     for row in db.select(f"{_JOBS} WHERE {condition}", *values):
-        row["argv"] = row["words"]
+        row["argv"], row["arguments"] = row["words"], row.get("task_arguments")
         row["kind"], row["state"] = Kind(row["kind"]), State(row["state"])
         row["simulated"], row["held"] = bool(row["simulated"]), bool(row["held"])
         jobs.append(Job._make(map(row.get, Job._fields)))

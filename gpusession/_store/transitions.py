@@ -34,6 +34,7 @@ def add(db: Database, new: NewJob) -> JobKey:
     """Creates a job, which is QUEUED."""
     fields = new._asdict()
     fields["words"] = fields.pop("argv")
+    fields["task_arguments"] = fields.pop("arguments")
     fields |= {"kind": new.kind.value, "state": State.QUEUED.value}
     return JobKey(db.insert("jobs", fields), new.submitted)
 
@@ -191,7 +192,7 @@ def note_checkpoint(db: Database, key: JobKey, parking: Mapping[str, object]) ->
 
 
 def note_arguments(db: Database, id: int, text: str) -> None:
-    db.update("jobs", {"arguments": text}, f"id = ? AND {jobs.IS_ACTIVE}", id)
+    db.update("jobs", {"task_arguments": text}, f"id = ? AND {jobs.IS_ACTIVE}", id)
 
 
 def pause(
