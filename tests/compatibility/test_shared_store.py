@@ -78,7 +78,7 @@ def write_ended_jobs(lab):
 def write_queued_jobs(lab):
     """Gives their ids by name, and the holder that keeps them out. The queue has no runner."""
     output(lab, "run", "--mem", "2G", "--label", "growing", *NEEDS, 0.5)
-    holder = lab.colleague("'21GiB'")  # It leaves room for a first attempt, but not for a second.
+    holder = lab.colleague("'22GiB'")  # It leaves room for a first attempt, but not for a second.
     line = f"{counted(lab, 'retry')}; {shlex.join(NEEDS)} 2"
     [retry] = lab.submit("--mem", "auto", "--label", "growing", "--file", "-", stdin=line)
     eventually(lambda: [(j["state"], j["attempts"]) for j in lab.history()][-1] == ("queued", 1))

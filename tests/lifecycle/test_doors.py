@@ -43,7 +43,7 @@ def teach_a_small_size(lab):
 def leave_room_for_one_attempt(lab):
     """A retry would take any room that is a quarter larger than its first budget."""
     teach_a_small_size(lab)
-    lab.colleague("'21.25GiB'")
+    lab.colleague("'20.75GiB'")
 
 
 # What is done once it has been made.
