@@ -171,7 +171,7 @@ class Cluster(_DaskCluster):
             else:
                 self._keep_running(host.follow(settings))
 
-        pool = Pool(scheduler, hosts, self._max_workers, self._max_time)
+        pool = Pool(scheduler, keeper, hosts, self._max_workers, self._max_time)
         cleanup.push_async_callback(pool.close)
         self._keep_running(pool.run(has_changed))
         connection = self.security.get_connection_args("client")

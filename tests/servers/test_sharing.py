@@ -118,3 +118,23 @@ def test_a_low_worker_is_not_paused_and_leaves_when_a_neighbour_works(servers):
     assert starts(servers) == [0]
     (servers.folder / "quiet").touch()
     assert len(user("client.gather(futures)")) == 2
+
+
+def test_a_step_between_two_tasks_is_saved_when_its_worker_leaves(servers):
+    host = servers.add("a")
+    user = connect(servers, "['a']")
+    user("""
+        from dask import delayed
+        step = delayed(task)(0, FOLDER, until="go")
+        both = delayed(lambda first: [first, task(1, FOLDER)])(step)
+        future = client.compute(both, optimize_graph=False)
+    """)
+    eventually(lambda: starts(servers))
+    colleague = arrive(host)
+    eventually(lambda: user("statuses()") == ["paused"])
+    (servers.folder / "go").touch()
+    colleague.result()
+    colleague("dev.release()")
+    first, second = user("future.result()")
+    assert first["pid"] != second["pid"]
+    assert starts(servers) == [0, 1]

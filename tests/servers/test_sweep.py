@@ -58,6 +58,16 @@ def test_results_outlive_their_workers_and_the_next_sweep_gets_new_ones(servers)
     assert "distributed." not in user.said
 
 
+def test_the_keeper_drops_a_result_with_its_future(servers):
+    """These are released as soon as they are done, which is while they are being copied."""
+    servers.add("a")
+    user = connect(servers, "['a']")
+    user("for _ in range(20): wait(client.submit(os.urandom, 20 * MiB, pure=False))")
+    held = "client.run(lambda dask_worker: len(dask_worker.data), workers=[keeper()]).popitem()[1]"
+    assert eventually(lambda: user(held) == 0, within=10)
+    assert "distributed." not in user.said
+
+
 def test_workers_fill_the_room_up_to_max_workers_and_each_runs_one_task(servers):
     hosts = [servers.add("a"), servers.add("b")]
     user = connect(servers, "'a,b', mem=0.5, max_workers=3")
@@ -116,6 +126,31 @@ def test_a_task_that_goes_wrong_fails_alone(servers):
         with pytest.raises(InvalidRequestError, match=r"by themselves|by itself"):
             user(call)
     assert len(user("client.gather(futures)")) == 3
+
+
+def test_strict_ends_a_worker_that_exceeds_its_budget(servers):
+    host = servers.add("a")
+    servers.client.env["DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES"] = "0"
+    user = connect(servers, "['a'], mem='2GiB', strict=True")
+    user("def greedy(): cuda.context(); cuda.alloc(4 * GiB); time.sleep(600)")
+    with pytest.raises(RuntimeError, match="KilledWorker"):
+        user("client.submit(greedy).result()")
+    assert "as --strict asks" in user.said
+    assert becomes_free(host)
+
+
+def test_it_works_inside_a_running_loop_and_with_much_output(servers):
+    """A notebook's cells run inside an event loop."""
+    servers.add("a")
+    user = script(servers)
+    user("""
+        import asyncio
+        async def cell():
+            with Cluster(["a"], address="127.0.0.1") as cluster, Client(cluster) as client:
+                return client.submit(lambda: sys.stdout.write("@" * 5_000_000)).result()
+    """)
+    assert user("asyncio.run(cell())") == 5_000_000
+    assert user.said.count("@") == 5_000_000
 
 
 def test_a_result_that_cannot_be_fetched_is_an_error_and_holds_no_lease(servers):

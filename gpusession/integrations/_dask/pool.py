@@ -11,7 +11,7 @@ from distributed.scheduler import TaskState, WorkerState
 from ..._core.durations import show_limit
 from ...errors import AcquireTimeoutError, InvalidRequestError, NoGpuError, TaskTimeoutError
 from .host import Host, Launch, Stage, wait_until
-from .nodes import KEEPER, Scheduler
+from .nodes import KEEPER, Keeper, Scheduler
 from .results import Results
 
 #: Seconds between two looks at the scheduler.
@@ -31,11 +31,16 @@ class Pool:
     """Keeps one request in each host's line for as long as tasks wait."""
 
     def __init__(
-        self, scheduler: Scheduler, hosts: Sequence[Host], max_workers: float, max_time: float
+        self,
+        scheduler: Scheduler,
+        keeper: Keeper,
+        hosts: Sequence[Host],
+        max_workers: float,
+        max_time: float,
     ) -> None:
         self._scheduler, self._hosts = scheduler, hosts
         self._max_workers, self._max_time = max_workers, max_time
-        self._results = Results(scheduler)
+        self._results = Results(scheduler, keeper)
         scheduler.add_plugin(self._results)
         self._tasks: set[asyncio.Task[None]] = set()
 

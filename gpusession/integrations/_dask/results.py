@@ -8,17 +8,18 @@ from typing import Any
 from dask.typing import Key
 from distributed import SchedulerPlugin
 from distributed.scheduler import TaskState, WorkerState
+from distributed.utils_comm import gather_from_workers
 
 from ...errors import GpuSessionError
-from .nodes import KEEPER, Scheduler
+from .nodes import Keeper, Scheduler
 
 
 class Results(SchedulerPlugin):
     """A result that a client holds is copied at once, and any other when its worker leaves."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._keeper = scheduler.workers[scheduler.aliases[KEEPER]]
+    def __init__(self, scheduler: Scheduler, keeper: Keeper) -> None:
+        self._scheduler, self._keeper = scheduler, keeper
+        self._keeper_state = scheduler.workers[keeper.address]
         self._copies: dict[Key, asyncio.Task[None]] = {}
         #: How often each result was left behind on a worker that was alive.
         self._losses: Counter[Key] = Counter()
@@ -49,17 +50,19 @@ class Results(SchedulerPlugin):
 
     def _copy(self, tasks: Iterable[TaskState]) -> list[asyncio.Task[None]]:
         """Starts a copy of each result that needs one, and returns those that are under way."""
-        missing = [task for task in tasks if self._keeper not in (task.who_has or ())]
+        missing = [task for task in tasks if self._keeper_state not in (task.who_has or ())]
         for task in missing:
             if task.key not in self._copies:
                 self._copies[task.key] = asyncio.create_task(self._fetch(task))
         return [self._copies[task.key] for task in missing]
 
     async def _fetch(self, task: TaskState) -> None:
-        scheduler, keeper = self._scheduler, self._keeper.address
+        """Dask's own `gather_on_worker` would warn of a result that is released on the way."""
         try:
             sources = [worker.address for worker in task.who_has or ()]
-            if sources:
-                await scheduler.gather_on_worker(keeper, {task.key: sources})
+            data, *_ = await gather_from_workers({task.key: sources}, rpc=self._keeper.rpc)
+            if data and task.state == "memory" and self._keeper_state not in task.who_has:
+                self._keeper.update_data(data, stimulus_id="gpusession")
+                self._scheduler.add_replica(task, self._keeper_state)
         finally:
             del self._copies[task.key]
