@@ -1,5 +1,6 @@
 """However a cluster ends, it leaves no worker, waiter or lease."""
 
+import contextlib
 import os
 import signal
 
@@ -43,6 +44,11 @@ def child(user, name):
     return [process for process in family if process.name() == name]
 
 
+def kill_if_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+
+
 def test_the_client_is_killed(servers, host, user):
     user.kill()
     assert becomes_empty(host, within=15)
@@ -58,11 +64,13 @@ def test_the_client_falls_silent(host, user):
 
 def test_ssh_falls_silent(servers, host, user):
     servers.route("a", "echo No route to host >&2; exit 1")
-    for sshd in child(user, "sshd") + child(user, "sshd-session"):
-        sshd.suspend()
-    with pytest.raises(NoGpuError, match="a: ssh has failed: No route to host"):
-        user("client.gather(futures)")
-    assert becomes_empty(host, within=40)
+    with contextlib.ExitStack() as cleanup:
+        for sshd in child(user, "sshd") + child(user, "sshd-session"):
+            sshd.suspend()
+            cleanup.callback(kill_if_alive, sshd)
+        with pytest.raises(NoGpuError, match="a: ssh has failed: No route to host"):
+            user("client.gather(futures)")
+        assert becomes_empty(host, within=40)
 
 
 def test_ssh_is_killed_and_the_sweep_goes_on_after_a_new_login(servers, host, user):
