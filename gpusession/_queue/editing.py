@@ -95,7 +95,7 @@ class _Editor:
             new = new._replace(held=change.held)
         if change.next:
             new = new._replace(next=True, precedence=self._precedence)
-        id = queues.add_batch(db, new, *queues.environment_and_umask(db, old.id))
+        id = queues.add_part(db, new, like=old.id)
         self._precedence = self._precedence or id
         self.queues.add(old.queue)
         return id, options

@@ -40,8 +40,7 @@ def select(db: Database, choice: Choice, *, only_failed: bool, since: float | No
     elif unfinished := [job.id for job in found if not job.ended]:
         console.say(f"not ended yet, and so left out: {name_jobs(unfinished)}.")
         found = [job for job in found if job.ended]
-    limits = [queues.batch(db, id).max_running for id in {job.batch for job in found if job.batch}]
-    return Selection(found, min(filter(None, limits), default=None))
+    return Selection(found, queues.lowest_max_running(db, {job.batch for job in found}))
 
 
 def with_commands(found: Sequence[Job], choice: Choice) -> list[Job]:

@@ -76,6 +76,20 @@ def add_batch(db: Database, new: Batch, environment: Mapping[str, str], umask: i
     return id
 
 
+def add_part(db: Database, new: Batch, like: int) -> int:
+    """Like `add_batch`, with the environment and the umask of another batch."""
+    id = add_batch(db, new, {}, 0)
+    other = "(SELECT environment, umask FROM batches WHERE id = ?)"
+    db.execute(f"UPDATE batches SET (environment, umask) = {other} WHERE id = ?", like, id)
+    return id
+
+
+def lowest_max_running(db: Database, ids: Collection[int | None]) -> int | None:
+    """Returns the lowest `--max-running` of these batches, if any of them has one."""
+    limits = db.execute("SELECT id, max_running FROM batches WHERE max_running IS NOT NULL")
+    return min((limit for id, limit in limits if id in ids), default=None)
+
+
 def batch(db: Database, id: int) -> Batch:
     query = (
         f"SELECT {', '.join(Batch._fields)} FROM batches LEFT JOIN parts ON batch = id WHERE id = ?"
