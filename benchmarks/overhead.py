@@ -14,6 +14,7 @@ from testbed.timing import (
     BASELINE,
     CLAIM,
     TODAY,
+    cold,
     cold_time,
     compare,
     installed_versions,
@@ -26,6 +27,14 @@ from testbed.timing import (
 )
 
 GPUS = [Gpu(80 * 2**30)] * 8
+POLICY = """
+[limit]
+gpus = 2
+[[reserve]]
+gpus = [3]
+users = ["USER2"]
+end = 2127-01-28
+"""
 WARM = """
 import pynvml
 in_nvml = 0.0
@@ -204,7 +213,17 @@ def on_the_real_driver(sites):
         report("GPU memory taken by a claim", f"{lab.status()['gpus'][0]['used'] - before} B")
 
 
+def measure_policy():
+    """What a file of house rules adds to a cold claim."""
+    with lab_with(GPUS) as lab:
+        (policy := lab.folder / "policy.toml").write_text(POLICY)
+        with_policy = f"import os; os.environ['GPUSESSION_POLICY'] = {str(policy)!r}; {CLAIM}"
+        times = cold(lab, {"without": CLAIM, "with": with_policy})
+    report("A policy file adds to a cold claim, ms", f"{times['with'] - times['without']:.1f}")
+
+
 if __name__ == "__main__":
     with installed_versions() as sites:
         on_the_stand_in(sites)
+        measure_policy()
         on_the_real_driver(sites)

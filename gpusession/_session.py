@@ -19,7 +19,7 @@ from ._claim import guards
 from ._claim.caller import Caller
 from ._claim.exit_watch import ExitWatch
 from ._claim.grant import Grant
-from ._claim.lease import HeldLease
+from ._claim.lease import HeldLease, this_holder
 from ._claim.nesting import Use, use_at
 from ._claim.notice import ipython
 from ._claim.process import PROCESS, Phase, State
@@ -30,7 +30,7 @@ from ._claim.waiting import Wait
 from ._core.durations import parse_duration
 from ._core.model import Part, Want
 from ._core.request import Request, parse_request
-from ._core.sizes import parse_mem, show
+from ._core.sizes import LEAST_BUDGET, Size, parse_mem, show
 from ._core.text import Table
 from ._gpu.machine import Machine
 from .errors import AcquireTimeoutError, InvalidRequestError
@@ -149,8 +149,25 @@ def check_possible(request: Request) -> None:
         selection = select(claim, machine, runtime)
         runtime.check_mps(request, machine, selection.cards)
         uuids = tuple(card.uuid for card in selection.cards)
-        want = Want(request.floor or claim.size, claim.count, uuids, limits=claim.limits)
-        Feasibility(machine, want, selection.passed_over).check_now()
+        _mention_policy_problem(machine)
+        size = Size(nbytes=LEAST_BUDGET) if request.auto else claim.size
+        want = Want(request.floor or size, claim.count, uuids, limits=claim.limits, low=request.low)
+        want = want._replace(parkable=_can_be_parked(request, machine, selection))
+        Feasibility(machine, want, selection.passed_over).check_now(this_holder(request.label))
+
+
+def _mention_policy_problem(machine: Machine) -> None:
+    file = machine.policy_file()  # This also loads its parser before the ledger's lock is taken.
+    if file and file.problem:
+        console.say(file.problem)
+
+
+def _can_be_parked(request: Request, machine: Machine, selection: Selection) -> bool:
+    if not request.low or request.count > 1 or (request.mps and not machine.simulated):
+        return False
+    from ._parking import checks
+
+    return not any(checks.of_machine(machine, card) for card in selection.cards)
 
 
 def _claim(request: Request, timeout: float, caller: Caller) -> None:
@@ -223,7 +240,11 @@ def _wait_for_lease(
         server=mps_server(request, claim.count) if not machine.simulated else None,
         slack=claim.slack,
         auto=request.auto,
+        parkable=_can_be_parked(request, machine, selection),
+        max_time=request.max_time if request.max_time < 2**39 else None,
     )
+    _mention_policy_problem(machine)
+    caller.was_accepted = request.was_accepted
     lease, sizer = PROCESS.new_lease(machine, request.label), None
     lease.meter.start(PROCESS.pin.caps, err_high=request.auto)
     if request.auto and request.identity:

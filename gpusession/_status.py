@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from . import _attention
-from ._core import accounting, queue
+from ._core import accounting, queue, reasons
 from ._core.durations import show_duration
+from ._core.house_rules import gives_way
 from ._core.model import Card, Holder, Lease, Process, Snapshot, Waiter
 from ._core.request import describe
 from ._core.sizes import show
@@ -19,6 +20,7 @@ from ._gpu.machine import Machine
 from ._gpu.nvml import Unavailable
 from ._os import processes
 from ._os.native import system
+from ._policy.report import PolicyStatus, lines, report
 from ._store import jobs, line_file, queues, unstarted_tasks
 from ._store.database import Store
 from .errors import GpuSessionError
@@ -58,6 +60,10 @@ class LeaseStatus:
     working: bool | None = None
     paused: bool = False
     paused_for: str | None = None
+    #: While there are house rules: whether an earlier release, which ignores them, has granted it;
+    #: and whether it is low but counts towards its user's limit, since it cannot be parked.
+    ignores_rules: bool = False
+    counts_although_low: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,8 @@ class WaiterStatus:
     priority: str = "normal"
     #: Its id in your history, if it is one of your own submitted jobs.
     job: int | None = None
+    #: Why a rule keeps it waiting, if one does. It then reserves nothing.
+    held_back: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,6 +137,8 @@ class Status:
     #: The machine's name, and the Unix time at which it was looked at.
     host: str | None = None
     time: float | None = field(default=None, compare=False)
+    #: The house rules, if there is a file of them.
+    policy: PolicyStatus | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the same as plain dictionaries and lists."""
@@ -171,7 +181,7 @@ class Status:
             Table("Without a lease", ("GPU", "user", "program", "pid", "used", "kind"), outsiders),
             Table("Queue", ("user", "label", "pid", "age", "request"), waiters),
         ]
-        notices = [Table(text, (), ()) for text in backlog(self) + warnings(self)]
+        notices = [Table(text, (), ()) for text in [*rules(self), *backlog(self), *warnings(self)]]
         return [table for table in tables if table.rows] + notices
 
 
@@ -184,6 +194,10 @@ def remarks(lease: LeaseStatus) -> str:
         found.append(f"load {lease.load:.0%}")
     if lease.paused:
         found.append(f"paused for {lease.paused_for}")
+    if lease.ignores_rules:
+        found.append("of an earlier release, which ignores the house rules")
+    if lease.counts_although_low:
+        found.append("cannot be parked, so the house rules count it")
     if lease.can_park:
         found.append("can be parked")
     if lease.idle_seconds is not None:
@@ -203,7 +217,13 @@ def warnings(machine: Status) -> list[str]:
             f"Nothing can be granted, since {machine.locked_by} keeps the ledger's lock. It is "
             "stopped or hung: resume or end it."
         )
+    if machine.policy and machine.policy.problem:
+        found.append(machine.policy.problem)
     return [*found, *machine.notices]
+
+
+def rules(machine: Status) -> list[str]:
+    return lines(machine.policy) if machine.policy else []
 
 
 def backlog(machine: Status) -> list[str]:
@@ -234,16 +254,20 @@ def shared_status(machine: Machine) -> Status:
     """Returns what is the same for every user. It touches neither a store nor the ledger's lock."""
     snapshot, _ = machine.glance(machine.uuids)
     rooms = accounting.rooms(snapshot)
+    line, policy = queue.expected_order(snapshot.waiters), machine.policy_file()
+    is_any_held_back = any(waiter.is_held_back for waiter in line)
+    verdicts = queue.decide(snapshot, machine.gpus.distance) if is_any_held_back else {}
     gpus = [_gpu(card, rooms.get(card.uuid), snapshot) for card in machine.cards]
     return Status(
         tuple(
             _with_load(gpu, machine, card) for gpu, card in zip(gpus, machine.cards, strict=True)
         ),
-        tuple(map(_waiter, queue.expected_order(snapshot.waiters))),
+        tuple(_waiter(waiter, verdicts.get(waiter.id)) for waiter in line),
         machine.simulated,
         machine.ledger.location.path,
         host=socket.gethostname(),
         time=snapshot.now,
+        policy=report(policy, snapshot) if policy else None,
     )
 
 
@@ -367,6 +391,7 @@ def _lease(
         for reading in snapshot.readings
         if any(process.strayed_from == lease.id for process in reading.processes)
     )
+    is_ruled = snapshot.policy is not None and not lease.parent
     found = LeaseStatus(
         holder.pid,
         holder.user,
@@ -383,6 +408,8 @@ def _lease(
         working=lease.working,
         paused=lease.paused_for is not None,
         paused_for=lease.paused_for,
+        ignores_rules=is_ruled and lease.is_unruled,
+        counts_although_low=is_ruled and lease.low and not gives_way(lease, snapshot.now),
     )
     if lease.idle_since is None:
         return found
@@ -408,9 +435,9 @@ def _parked(card: Card, snapshot: Snapshot) -> Iterator[LeaseStatus]:
             )
 
 
-def _waiter(waiter: Waiter) -> WaiterStatus:
+def _waiter(waiter: Waiter, verdict: queue.Verdict | None) -> WaiterStatus:
     holder, age = waiter.holder, max(0.0, time.time() - waiter.arrival / 1e9)
-    request = describe(waiter.want.size, waiter.want.count)
+    request = describe(waiter.want.awaited, waiter.want.count)
     if waiter.want.returning:
         request += " to come back"
     return WaiterStatus(
@@ -421,6 +448,7 @@ def _waiter(waiter: Waiter) -> WaiterStatus:
         age,
         waiter.stopped,
         _priority(waiter.want.low),
+        held_back=reasons.rules_of(verdict.fits) if verdict and waiter.is_held_back else None,
     )
 
 

@@ -1,5 +1,7 @@
 """``mem="auto"`` for one claim: asking the history, and keeping to what the GPUs can give."""
 
+from collections.abc import Mapping
+
 from .._caps import console
 from .._core import accounting, placement, sizing
 from .._core.accounting import Room
@@ -36,10 +38,11 @@ class Sizer:
     ) -> None:
         self._identity, self._too_little = identity, request.too_little
         self._default, self._lease, self._can_retry = default, lease, can_retry
-        rooms = accounting.rooms(lease.machine.glance(default.gpus)[0], default.parent)
+        snapshot, _ = lease.machine.glance(default.gpus)
+        rooms = accounting.rooms(snapshot, default.parent)
         self._rooms = {uuid: rooms[uuid] for uuid in default.gpus if uuid in rooms}
         self._limits = {uuid: self._limit(room) for uuid, room in self._rooms.items()}
-        self._most = min(sorted(self._limits.values())[-default.count :], default=0)
+        self._most_of_cards = self._most = self._deciding(self._limits)
         self._floor = 0
         if floor := request.floor:
             sizes = (placement.nominal(room, floor) for room in self._rooms.values())
@@ -50,7 +53,13 @@ class Sizer:
 
     def want(self) -> Want:
         """Returns what to ask for now. It reads the history anew, as a sibling may have ended."""
+        in_all, left = self._allowed_by_rules()
+        self._most = min(self._most_of_cards, max(LEAST_BUDGET, in_all))
         want = self._want_for(self._ask_history())
+        # It would rather take what its user's limit leaves now than wait, perhaps for a server.
+        wanted = want.size.nbytes or self._most
+        if want.least and self._can_retry and want.least <= left < wanted:
+            want, self._takes_the_most = want._replace(size=Size(nbytes=left)), False
         self._wanted = want.size
         return want
 
@@ -72,7 +81,7 @@ class Sizer:
 
         least = estimate.least
         if estimate.whole:
-            least = max(least, LEAST_BUDGET, min(self._limits.values(), default=0) // 4)
+            least = max(least, LEAST_BUDGET, min([self._most, *self._limits.values()]) // 4)
         if least < min(_NEARLY_ALL * self._most, self._most if estimate.whole else estimate.nbytes):
             default = default._replace(least=least)
         if not self._takes_the_most:
@@ -81,7 +90,8 @@ class Sizer:
         needed = _NEARLY_ALL * min(estimate.nbytes, self._most)
         large = [uuid for uuid in default.gpus if self._limits.get(uuid, needed) >= needed]
         shared = [uuid for uuid in large if uuid in self._rooms and self._owners(self._rooms[uuid])]
-        if len(large) - len(shared) < default.count and self._most >= LEAST_BUDGET:
+        has_no_whole_gpu = len(large) - len(shared) < default.count
+        if (has_no_whole_gpu or self._most < self._most_of_cards) and self._most >= LEAST_BUDGET:
             return default._replace(size=Size(nbytes=self._most))
         return default.only_on(large)
 
@@ -115,6 +125,28 @@ class Sizer:
             known = sizing.at_least(self._floor, known)
         self._estimate = known
         return known
+
+    def _deciding(self, sizes: Mapping[str, int]) -> int:
+        """Returns the most that it can have on each of as many GPUs as it needs."""
+        return min(sorted(sizes.values())[-self._default.count :], default=0)
+
+    def _allowed_by_rules(self) -> tuple[int, int]:
+        """Returns the largest budget within its user's limit, and within what is left of that."""
+        machine, default, most = self._lease.machine, self._default, self._most_of_cards
+        file = machine.policy_file()
+        if not (file and file.policy) or default.parent or default.parkable:
+            return most, most
+        from .._core.house_rules import Rules
+
+        rules, user = Rules(file.policy, machine.glance(())[0]), self._lease.holder.user
+        found = []
+        for worth in (rules.left_beside(user, default.owner), rules.left_to(user)):
+            sizes = {
+                uuid: rules.budget_within(worth / default.count, user, uuid, limit)
+                for uuid, limit in self._limits.items()
+            }
+            found.append(self._deciding(sizes))
+        return found[0], found[1]
 
     def _limit(self, room: Room) -> int:
         parents_use = room.outsiders if room.within else 0

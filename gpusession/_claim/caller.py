@@ -23,6 +23,8 @@ class Caller:
         self.turn = 0
         #: The seconds for which the room must have been free before it is taken.
         self.quiet = 0.0
+        #: Whether the request was accepted earlier, so that a lowered limit only makes it wait.
+        self.was_accepted = False
 
     def is_stopped(self) -> bool:
         """Whether a grant would lie unused for now, so that others should be served first."""

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 
 from .. import _schedulers
-from .._core import accounting, placement, reasons
-from .._core.model import Want
+from .._core import placement, queue, reasons
+from .._core.model import Holder, Waiter, Want
 from .._core.queue import Verdict
 from .._core.request import describe
 from .._gpu.machine import Machine
@@ -21,13 +21,32 @@ class Feasibility:
         self._hopeless_since: float | None = None
         self._possible_at: float | None = None
 
-    def check_now(self) -> None:
-        """Look at the machine once, and raise if the request can never be granted."""
-        rooms = accounting.rooms(self._machine.glance(self._want.gpus)[0])
-        rooms = {uuid: room for uuid, room in rooms.items() if uuid in self._want.gpus}
-        self.check(
-            Verdict(rooms, {u: placement.fit(room, self._want) for u, room in rooms.items()})
-        )
+    def check_now(self, holder: Holder) -> None:
+        """Look at the machine once, and raise if this holder's request can never be granted."""
+        snapshot, _ = self._machine.glance(self._want.gpus)
+        alone = snapshot._replace(waiters=(Waiter("", holder, self._want, 0, 0),))
+        verdict = queue.decide(alone, self._machine.gpus.distance)[""]
+        self.check(verdict)
+        self.check_limit(verdict, is_new=True)
+
+    def check_limit(self, verdict: Verdict, *, is_new: bool) -> None:
+        """Raise if the user's limit leaves the request no hope.
+
+        One that was accepted before the limit was lowered waits, unless it waits for itself.
+        """
+        if not verdict.barred:
+            return
+        from .._core.house_rules import ABOVE_LIMIT, BEHIND_OWN_LEASE
+
+        causes = {BEHIND_OWN_LEASE, ABOVE_LIMIT} if is_new else {BEHIND_OWN_LEASE}
+        refusing = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in causes}
+        hopeful = [f for f in verdict.fits.values() if f.cause not in (*causes, *placement.FINAL)]
+        if refusing and len(hopeful) < self._want.count:
+            raise NoGpuError(
+                f"Your limit on this machine leaves no room for {self._request}.",
+                reasons.explain(verdict.rooms, refusing, self._want),
+                "Ask for less, or use low priority. `gpusession status` shows the house rules.",
+            )
 
     def check(self, verdict: Verdict) -> None:
         """Raise once no amount of waiting could help. It is called with each refusal in turn."""

@@ -164,7 +164,11 @@ class Grant:
         if size != record.size and (size := lease.at_least(size)) != record.size:
             want = Want(size, len(uuids), uuids, "order", record.parent, record.id, record.id)
             want = want._replace(
-                low=record.low, limits=record.limits, server=record.server, mps=bool(record.server)
+                low=record.low,
+                parkable=record.parkable,
+                limits=record.limits,
+                server=record.server,
+                mps=bool(record.server),
             )
             lease.estimate.may_still_hold(record)
             Wait(lease, want, timeout, Caller()).until_granted()

@@ -25,6 +25,11 @@ from .usage import Estimate, Meter
 from .watchdog import Watchdog
 
 
+def this_holder(label: str | None) -> Holder:
+    label = label or program_name()[:LONGEST_LABEL]
+    return Holder(os.getpid(), system.user(), system.uid(), system.on_host(), label)
+
+
 class HeldLease:
     """This process's side of a lease. It has no entry in the ledger until it is granted.
 
@@ -33,8 +38,7 @@ class HeldLease:
 
     def __init__(self, machine: Machine, caps: Caps, label: str | None) -> None:
         self.machine = machine
-        label = label or program_name()[:LONGEST_LABEL]
-        self.holder = Holder(os.getpid(), system.user(), system.uid(), system.on_host(), label)
+        self.holder = this_holder(label)
         self.entry: Entry[Lease] | None = None
         #: The lease's GPUs as they were at the latest grant.
         self.readings: list[Reading] = []

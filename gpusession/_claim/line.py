@@ -73,6 +73,8 @@ class Line:
     def check(self, verdict: Verdict) -> None:
         """Raise if waiting is pointless, or its time is up."""
         self._feasibility.check(verdict)
+        self._feasibility.check_limit(verdict, is_new=not self._caller.was_accepted)
+        self._caller.was_accepted = True
         # Settling is our own doubt, not a lack of room, so even `timeout=0` sits it out.
         if not self._overdue(by=3 * SETTLE if _settling(verdict) else 0):
             return
@@ -115,7 +117,7 @@ class Line:
             brief = f"{names} will be parked for it"
             details.append(f"{brief}.")
         if me.is_held_back:
-            brief = "; ".join(dict.fromkeys(f.detail for f in verdict.fits.values() if f.detail))
+            brief = reasons.rules_of(verdict.fits)
         if _held_by_own_pool(verdict):
             details.append(_OWN_POOL)
             brief += f". {_OWN_POOL}"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._core import queue
@@ -9,6 +10,7 @@ from .._core.model import Snapshot, Waiter, Want
 from .._core.placement import Fit
 from .._core.queue import Verdict
 from .._ledger.ledger import LockLost
+from .._ledger.records import LARGEST_RECORD
 from .._ledger.scan import Contents, scan
 from .._os.files import fresh_id
 from .._os.native import Folder
@@ -147,11 +149,11 @@ class Wait:
         is_alone = all(waiter.id == self._me.id for waiter in contents.waiters)
         candidates = _not_claimed_whole(want, contents) if is_alone else set()
         if len(candidates) < want.count:
-            return self._judge(*machine.survey(folder, want.gpus, contents))
+            return self._judge(*machine.survey(folder, want.gpus, contents), folder)
         view = self._judge(machine.survey_only(folder, candidates, contents), contents)
         if view.mine.grant and not machine.has_unregistered(contents, view.mine.grant):
             return view
-        return self._judge(*machine.survey(folder, want.gpus))
+        return self._judge(*machine.survey(folder, want.gpus), folder)
 
     def _peek(self) -> _View | None:
         """Look without the lock, which a waiter must not be holding when Ctrl-Z finds it.
@@ -163,7 +165,7 @@ class Wait:
             return None
         entry.heartbeat()
         snapshot, contents = self._machine.glance(self._me.want.gpus)
-        if contents.dead:
+        if contents.dead or _to_send_back(snapshot):
             return None
         view = self._judge(snapshot, contents)
         if view.mine.grant or view.mine.barred != self._me.barred:
@@ -171,8 +173,11 @@ class Wait:
         self._prepare_line().check(view.mine)
         return view
 
-    def _judge(self, snapshot: Snapshot, contents: Contents) -> _View:
-        """Decide for everyone in line, with this request among them."""
+    def _judge(self, snapshot: Snapshot, contents: Contents, folder: Folder | None = None) -> _View:
+        """Decide for everyone in line, with this request among them.
+
+        *folder* is given under the lock. Users who hold more than others are then sent back.
+        """
         me = self._me
         if not me.arrival:
             arrival = _latest(snapshot)
@@ -181,6 +186,9 @@ class Wait:
         self._me = me._replace(turn=turn)
         others = (w for w in snapshot.waiters if w.id != me.id)
         snapshot = snapshot._replace(waiters=(*others, self._me))
+        if folder and (sent_back := _to_send_back(snapshot)):
+            snapshot = _send_back(folder, snapshot, sent_back)
+            self._me = snapshot.waiters[-1]
         verdicts = queue.decide(snapshot, self._machine.gpus.distance)
         return _View(snapshot, contents.files, verdicts, self._once_quiet(verdicts[me.id]))
 
@@ -201,7 +209,7 @@ class Wait:
             self._lease.wait.hide(folder)
             now = _latest(snapshot)
             for waiter in queue.sent_back(snapshot.waiters, self._me):
-                folder.stamp(f"{waiter.id}.json", now)
+                _set_turn(folder, waiter, now)
 
     def _wake_others(self, view: _View) -> None:
         """Wake those who can go. Two that disagree must not wake each other without rest."""
@@ -242,6 +250,38 @@ def _not_claimed_whole(want: Want, contents: Contents) -> set[str]:
         return set(want.gpus)
     whole = (e for e in contents.leases if e.size.whole and not e.released and not e.parent)
     return set(want.gpus).difference(*(lease.parts for lease in whole))
+
+
+def _to_send_back(snapshot: Snapshot) -> list[Waiter]:
+    if len({waiter.holder.uid for waiter in snapshot.waiters}) < 2:
+        return []
+    from .._core.turns import to_send_back
+
+    return to_send_back(snapshot)
+
+
+def _send_back(folder: Folder, snapshot: Snapshot, waiters: list[Waiter]) -> Snapshot:
+    """Move these waiters behind all others, and return the snapshot with their new turns."""
+    latest = _latest(snapshot)
+    moved = {
+        waiter.id: waiter._replace(turn=_set_turn(folder, waiter, latest + 1000 * place))
+        for place, waiter in enumerate(waiters)
+    }
+    return snapshot._replace(waiters=tuple(moved.get(w.id, w) for w in snapshot.waiters))
+
+
+def _set_turn(folder: Folder, waiter: Waiter, turn: int) -> int:
+    """Give a waiter's record this turn, and return the turn that others will now read."""
+    record = f"{waiter.id}.json"
+    folder.stamp(record, turn)
+    found = folder.modified(record)
+    if found is not None and found <= waiter.turn < turn:
+        # Only its owner can set a file's time, so another user's record is replaced by a copy.
+        with suppress(OSError):
+            folder.write(record, folder.read(record, LARGEST_RECORD), via=f"{waiter.id}.tmp")
+            folder.stamp(record, turn)
+        found = folder.modified(record)
+    return max(waiter.arrival, found or turn)  # A request that is not in line has no record.
 
 
 def _latest(snapshot: Snapshot) -> int:

@@ -14,9 +14,19 @@ from rich.live import Live
 from rich.text import Text
 
 from .._core.durations import show_duration
-from .._status import GpuStatus, LeaseStatus, Status, amount, backlog, remarks, status, warnings
 from ..errors import InvalidRequestError
 from .status_hosts import Hosts
+from .._status import (
+    GpuStatus,
+    LeaseStatus,
+    Status,
+    amount,
+    backlog,
+    remarks,
+    rules,
+    status,
+    warnings,
+)
 
 _BAR = 30
 _INDENT = " " * 10
@@ -99,6 +109,11 @@ def _lines(machine: Status, marks: str) -> Iterator[Text]:
         asked += ", low priority" if waiter.priority == "low" else ""
         label = _with_id(waiter.job, waiter.label)
         yield from _row(waiter.pid, waiter.user, label, show_duration(waiter.age), asked, "")
+        if waiter.held_back:
+            yield Text(f"{_INDENT}held back: {waiter.held_back}", "yellow")
+    if sentences := rules(machine):
+        yield Text("House rules", "bold")
+        yield from (Text(f"  {sentence}") for sentence in sentences)
     yield from map(Text, backlog(machine))
     for text in warnings(machine):
         yield Text(text, "red")

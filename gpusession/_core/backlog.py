@@ -1,7 +1,7 @@
 """Which of a user's queued jobs stand in the machine's line. The rest wait their turn unseen."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 #: How many different requests for the same GPUs stand in line at once, and how many in all.
@@ -22,6 +22,8 @@ class Candidate(NamedTuple):
     next: bool = False
     #: Of those that go ahead, the highest goes first. 0 stands for the id of its batch.
     precedence: int = 0
+    #: A reservation that is to come can hold back one job and not a shorter one.
+    max_time: str | float | None = None
 
 
 def rank(candidate: Candidate) -> tuple[bool, int, int]:
@@ -30,12 +32,19 @@ def rank(candidate: Candidate) -> tuple[bool, int, int]:
     return candidate.low, -precedence, candidate.job
 
 
-def to_stand_in_line(candidates: Iterable[Candidate]) -> list[Candidate]:
+def to_stand_in_line(
+    candidates: Iterable[Candidate], held_back: Collection[int] = ()
+) -> list[Candidate]:
     """Choose the first candidate for each request, and return them in order.
 
     Every place gets one before any gets more. Low jobs stay out of line until the normal ones for
-    their place have all started.
+    their place have all started. The jobs that a rule holds back, whose ids are in *held_back*,
+    stay in line and keep out only their like.
     """
+    candidates = list(candidates)
+    held = [candidate for candidate in candidates if candidate.job in held_back][:MOST]
+    alike = {(c.place, c.request, c.max_time) for c in held}
+    candidates = [c for c in candidates if (c.place, c.request, c.max_time) not in alike]
     firsts: dict[tuple[str, str], Candidate] = {}
     taken_by_normal: set[str] = set()
     for candidate in sorted(candidates, key=rank):
@@ -50,4 +59,4 @@ def to_stand_in_line(candidates: Iterable[Candidate]) -> list[Candidate]:
         depths[candidate] = seen[candidate.place]
         seen[candidate.place] += 1
     chosen = sorted((c for c in depths if depths[c] < MOST_PER_PLACE), key=depths.__getitem__)
-    return sorted(chosen[:MOST], key=rank)
+    return sorted([*held, *chosen[:MOST]], key=rank)

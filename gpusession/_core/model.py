@@ -4,11 +4,14 @@ They are named tuples because each frozen dataclass would add a millisecond to e
 Annotations kept as text would add to it too, since each is compiled.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import Reason as Reason  # Pickles find it here.
 from .sizes import WHOLE, Size
+
+if TYPE_CHECKING:
+    from .policy import Policy
 
 Mode = Literal["shared", "exclusive", "prohibited"]
 
@@ -163,6 +166,10 @@ class Lease(NamedTuple):
     working: bool | None = None
     #: If it is paused, for whom.
     paused_for: str | None = None
+    #: Whether its request and the machine allow it to be parked. Only an offer shows that it can.
+    parkable: bool = False
+    #: Whether an earlier release has granted it, which knows nothing of house rules.
+    is_unruled: bool = False
 
     @property
     def is_leaving(self) -> bool:
@@ -206,6 +213,10 @@ class Want(NamedTuple):
     load: Load | None = None
     #: The GPUs on which it has seen work that no lease publishes, such as an outsider's.
     seen_working: tuple[str, ...] = ()
+    #: Whether it is low, and could be parked on each of its GPUs.
+    parkable: bool = False
+    #: The seconds after which its job is ended, if there is such a limit.
+    max_time: float | None = None
 
     def only_on(self, gpus: Collection[str]) -> "Want":
         """Return the same request for those of its GPUs that are among *gpus*."""
@@ -216,7 +227,7 @@ class Want(NamedTuple):
     def as_lease(self, lease: Lease) -> Lease:
         """Return *lease* with all that it keeps of this request."""
         lease = lease._replace(low=self.low, limits=self.limits, server=self.server)
-        return lease._replace(auto=self.auto, load=self.load)
+        return lease._replace(auto=self.auto, load=self.load, parkable=self.parkable)
 
     @property
     def awaited(self) -> Size:
@@ -264,3 +275,6 @@ class Snapshot(NamedTuple):
     #: Leases whose holders died so lately that the driver may still count their memory.
     gone: tuple[Lease, ...] = ()
     now: float = 0.0
+    #: All the machine's cards, also those that were not read.
+    cards: Sequence[Card] = ()
+    policy: "Policy | None" = None

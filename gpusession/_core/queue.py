@@ -3,18 +3,21 @@
 Waiters stand in the order of their `turn`, which starts as their arrival. When one is served, the
 later waiters of the same user go to the back. Users so take turns, and since a waiter is sent back
 only by its user's earlier ones, it is sent back only so often. Waiters of low priority stand in
-the same way behind all the others.
+the same way behind all the others. `turns` also sends back the users who hold more than others.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, product
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .accounting import Room, Tenant, rooms, unattributed
 from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
 from .placement import FINAL, Distance, Fit, choose, fit, shrinks, tightest
 from .sizes import Size
+
+if TYPE_CHECKING:
+    from .house_rules import Rules
 
 #: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
 #: must not slip in between.
@@ -63,7 +66,7 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
             for on_host in {waiter.holder.on_host for waiter in line}
         }
         granted = set() if parent else just_granted
-        verdicts.update(_Round(views, line, distance, granted, snapshot.now).serve())
+        verdicts.update(_Round(views, line, distance, granted, snapshot).serve())
     return verdicts
 
 
@@ -148,9 +151,14 @@ class _Round:
         line: Sequence[Waiter],
         distance: Distance,
         just_granted: set[str],
-        now: float,
+        snapshot: Snapshot,
     ) -> None:
-        self.now = now
+        self.now = snapshot.now
+        self.rules: Rules | None = None
+        if snapshot.policy:
+            from . import house_rules  # Most machines have no policy.
+
+            self.rules = house_rules.Rules(snapshot.policy, snapshot)
         #: The rooms as they look on the host (True) and in a container (False).
         self.views = views
         self.line = list(line)
@@ -189,19 +197,40 @@ class _Round:
         """Apply the rules, and then judge the waiter by memory on the GPUs that they leave it."""
         want, view = waiter.want, self.views[waiter.holder.on_host]
         rooms = {uuid: view[uuid] for uuid in want.gpus if uuid in view}
-        bars = self._bars(waiter, rooms)
+        bars = self._load_bars(waiter, rooms)
+        if self.rules is None:
+            return self._judge_unbarred(want, rooms, bars)
+        bars |= self.rules.bars(waiter, rooms)
+        own = self.rules.own_gpus(waiter.holder.user)
+        if own:
+            places = want.preferences or [0] * len(want.gpus)
+            ranked = zip(want.gpus, places, strict=False)
+            want = want._replace(preferences=tuple(0 if u in own else n + 1 for u, n in ranked))
+        verdict = self._judge_unbarred(want, rooms, bars)
+        if verdict.grant and own and want.count > 1 and not (want.returning or want.replaces):
+            # The bars have counted on its getting all of its own GPUs, and some may be taken.
+            asked = self.rules.worth_outside_own(waiter.holder.user, self._lease(waiter, verdict))
+            if asked and (bar := self.rules.limit_bar(waiter, asked)):
+                bars |= dict.fromkeys(rooms.keys() - own, bar._replace(cause="user_limit"))
+                return self._judge_unbarred(want, rooms, bars)
+        return verdict
+
+    def _judge_unbarred(
+        self, want: Want, rooms: Mapping[str, Room], bars: Mapping[str, Fit]
+    ) -> Verdict:
         if not bars:
             return self._judge_by_memory(want, rooms)
+        barred = tuple(uuid for uuid in want.gpus if uuid in bars)
         narrowed = want.only_on([uuid for uuid in want.gpus if uuid not in bars])
-        open_rooms = {uuid: room for uuid, room in rooms.items() if uuid not in bars}
         fits = {uuid: fit(room, want) for uuid, room in rooms.items()}
         fits |= {uuid: bar for uuid, bar in bars.items() if fits[uuid].cause not in FINAL}
         if len(narrowed.gpus) < want.count:
-            return Verdict(rooms, fits, barred=tuple(bars))
+            return Verdict(rooms, fits, barred=barred)
+        open_rooms = {uuid: room for uuid, room in rooms.items() if uuid not in bars}
         verdict = self._judge_by_memory(narrowed, open_rooms)
-        return verdict._replace(rooms=rooms, fits={**fits, **verdict.fits}, barred=tuple(bars))
+        return verdict._replace(rooms=rooms, fits={**fits, **verdict.fits}, barred=barred)
 
-    def _bars(self, waiter: Waiter, rooms: Mapping[str, Room]) -> dict[str, Fit]:
+    def _load_bars(self, waiter: Waiter, rooms: Mapping[str, Room]) -> dict[str, Fit]:
         want, uid = waiter.want, waiter.holder.uid
         if not (want.auto or want.low):
             return {}
@@ -265,12 +294,16 @@ class _Round:
             self._emptied[key] = room.keeping(staying)
         return not fit(self._emptied[key], want).cause
 
+    def _lease(self, waiter: Waiter, verdict: Verdict) -> Lease:
+        parts = {uuid: Part(budget) for uuid, budget in verdict.grant.items()}
+        size = verdict.size_for(waiter.want)
+        return waiter.want.as_lease(Lease(waiter.id, waiter.holder, parts, size, self.now))
+
     def _admit(self, waiter: Waiter, verdict: Verdict) -> None:
         """Count a grant in the rooms, so that the waiters behind it cannot have the same bytes."""
-        want, grant = waiter.want, verdict.grant
-        size = verdict.size_for(want)
-        parts = {uuid: Part(budget) for uuid, budget in grant.items()}
-        lease = want.as_lease(Lease(waiter.id, waiter.holder, parts, size, self.now))
+        want, grant, lease = waiter.want, verdict.grant, self._lease(waiter, verdict)
+        if self.rules and not any(verdict.rooms[uuid].within for uuid in grant):
+            self.rules.count_grant(lease, want.replaces)
         for view, (uuid, budget) in product(self.views.values(), grant.items()):
             room = view[uuid]
             # What a shrinking holder gives back is not on offer until it has said so itself.

@@ -43,6 +43,11 @@ def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> l
     return explained
 
 
+def rules_of(fits: Mapping[str, Fit]) -> str:
+    """Say, each once, which rules keep a request waiting."""
+    return "; ".join(dict.fromkeys(found.detail for found in fits.values() if found.detail))
+
+
 def reason(room: Room, cause: str, want: Want) -> Reason:
     """Put one *cause* of a refusal into words, with the room's figures."""
     asked = nominal(room, want.awaited)

@@ -46,6 +46,10 @@ class Request(NamedTuple):
     auto: bool = False
     #: The size that such a job starts from, and never goes below.
     floor: Size | None = None
+    #: The seconds after which its launcher ends it, which a reservation to come has to know.
+    max_time: float = math.inf
+    #: Whether it was accepted earlier, and so waits if the house rules no longer allow it.
+    was_accepted: bool = False
     #: The job, where a launcher knows it better than the claiming process does.
     identity: Identity | None = None
     #: For another attempt, the budget with which the last one ran out of memory.

@@ -6,6 +6,7 @@ import platform
 import stat
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from .. import __version__, _schedulers
 from .._core import accounting, reasons, visibility
@@ -17,6 +18,7 @@ from .._ledger import location
 from .._parking import checks
 from .._store.database import load_sqlite
 from ..errors import GpuSessionError
+from . import policy
 from .report import Report
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -44,6 +46,8 @@ def examine(report: Report) -> Machine | None:
     else:
         cuda = ".".join(map(str, machine.gpus.driver_cuda() or "?"))
         report.facts.append(f"driver {machine.gpus.driver_version()}, for CUDA up to {cuda}")
+    with suppress(GpuSessionError):  # A ledger that cannot be read is reported below.
+        policy.examine(report, machine)
     cards = machine.cards if machine.simulated else _visible(report, machine.cards)
     return machine if _ledger(report, machine) and _cards(report, machine, cards) else None
 

@@ -67,6 +67,7 @@ class Dispatcher:
         self._running: list[TaskAttempt] = []
         self._settler = Settler(self.wake)
         self._owner: str | None = None
+        self._was_accepted = False
         self._cancels_checked_at = 0.0
         self._unstarted = UnstartedTasks()
         self._view = MachineView()
@@ -171,6 +172,8 @@ class Dispatcher:
                 timeout=max(0, first.deadline - time.monotonic()),
                 identity=first.identity,
                 too_little=first.too_little,
+                max_time=self._limits.max_time,
+                was_accepted=self._was_accepted,
             )
             first.worker.begin(request)
 
@@ -246,6 +249,7 @@ class Dispatcher:
     # Tasks that have their leases.
 
     def _start_attempt(self, task: Task, worker: Worker, ready: Ready) -> None:
+        self._was_accepted = True
         self._notice.close("the tasks have begun")
         self._notice = Notice()
         with self._lock:

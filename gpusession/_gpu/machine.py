@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from .._core.model import Card, Lease, Reading, Snapshot
 from .._ledger import location
@@ -14,6 +15,11 @@ from .._os.native import Folder
 from . import attribution, simulation
 from .gpus import Gpus
 from .nvml import Nvml
+
+if TYPE_CHECKING:
+    from .._policy import PolicyFile
+
+POLICY_VARIABLE, _POLICY_PATH = "GPUSESSION_POLICY", "/etc/gpusession.toml"
 
 _nvml = functools.cache(Nvml)
 
@@ -33,6 +39,16 @@ class Machine:
         self.cards: Sequence[Card] = self.gpus.cards()
         self.uuids = [card.uuid for card in self.cards]
         self.ledger = Ledger(place)
+        named = os.environ.get(POLICY_VARIABLE)
+        self._named_policy = os.path.abspath(named) if named else None
+
+    def policy_file(self) -> "PolicyFile | None":
+        """Read the house rules as they are now. Simulated GPUs have them only if named."""
+        if not self._named_policy and (self.simulated or not os.path.lexists(_POLICY_PATH)):
+            return None
+        from .. import _policy
+
+        return _policy.load(self._named_policy or _POLICY_PATH)
 
     def inherited(self) -> Sequence[Card]:
         return self.gpus.inherited(self.cards)
@@ -47,7 +63,7 @@ class Machine:
         """
         contents = self.ledger.read(self.uuids)
         readings = self._read(_with_waiters_gpus(uuids, contents), contents)
-        return _snapshot(readings, contents), contents
+        return self._snapshot(readings, contents), contents
 
     def survey(
         self, folder: Folder, uuids: Collection[str], contents: Contents | None = None
@@ -74,7 +90,7 @@ class Machine:
             return not self.simulated and (not seen or bool(contents.waiters))
 
         self.ledger.sweep(folder, contents, lingers)
-        return _snapshot(readings, contents)
+        return self._snapshot(readings, contents)
 
     def has_unregistered(self, contents: Contents, uuids: Collection[str]) -> bool:
         """Whether any of these GPUs has a live lease that is missing from *contents*."""
@@ -84,11 +100,11 @@ class Machine:
         readings = (self.gpus.read(card) for card in self.cards if card.uuid in uuids)
         return tuple(attribution.attribute(r, contents.leases) for r in readings if r)
 
+    def _snapshot(self, readings: tuple[Reading, ...], contents: Contents) -> Snapshot:
+        entries = tuple(contents.leases), tuple(contents.waiters), tuple(contents.gone)
+        file = self.policy_file()
+        return Snapshot(readings, *entries, time.time(), self.cards, file.policy if file else None)
+
 
 def _with_waiters_gpus(uuids: Collection[str], contents: Contents) -> set[str]:
     return set(uuids).union(*(waiter.want.gpus for waiter in contents.waiters))
-
-
-def _snapshot(readings: tuple[Reading, ...], contents: Contents) -> Snapshot:
-    entries = tuple(contents.leases), tuple(contents.waiters), tuple(contents.gone)
-    return Snapshot(readings, *entries, now=time.time())

@@ -34,7 +34,8 @@ class Spec(NamedTuple):
 
     def after_out_of_memory(self, budget: int) -> "Spec":
         """Returns the spec of the next attempt, to which `--timeout` no longer applies."""
-        return self._replace(request=self.request._replace(too_little=budget, timeout=None))
+        request = self.request._replace(too_little=budget, timeout=None, was_accepted=True)
+        return self._replace(request=request)
 
 
 def parse_spec(
@@ -51,7 +52,8 @@ def parse_spec(
     arguments["label"] = label or options.get("label") or naming.label(argv)
     limits = Limits(parse_max_time(options.get("max_time")), bool(options.get("strict")))
     identity = naming.identity_of_command(argv, folder, options)
-    return Spec(argv, options, parse_request(**arguments)._replace(identity=identity), limits)
+    request = parse_request(**arguments)._replace(identity=identity, max_time=limits.max_time)
+    return Spec(argv, options, request, limits)
 
 
 def check_program(program: str) -> None:

@@ -83,6 +83,8 @@ def encode(entry: Lease | Waiter) -> bytes:
             "auto": entry.auto,
             "load": entry.load,
             "working": entry.working,
+            "parkable": entry.parkable,
+            "ruled": not entry.is_unruled,
         }
         if entry.parked:  # In these terms every release sees its room as free.
             empty = {u: p._replace(budget=0, held=0)._asdict() for u, p in entry.parts.items()}
@@ -171,6 +173,8 @@ def _lease(id: str, record: Any) -> Lease:
         auto=_typed(record.get("auto", False), bool),
         load=_load(record.get("load")),
         working=None if record.get("working") is None else _typed(record["working"], bool),
+        parkable=_typed(record.get("parkable", False), bool),
+        is_unruled=not _typed(record.get("ruled", False), bool),
     )
 
 
@@ -195,6 +199,8 @@ def _waiter(id: str, record: Any) -> Waiter:
         auto=_typed(record.get("auto", False), bool),
         load=_load(record.get("load")),
         seen_working=_uuids(record.get("seen_working", [])),
+        parkable=_typed(record.get("parkable", False), bool),
+        max_time=None if record.get("max_time") is None else _time(record["max_time"]),
     )
     waiter = Waiter(id, _holder(record), want, 0, 0, barred=_uuids(record.get("barred", [])))
     arrival = _count(record[_arrival_key(waiter)])

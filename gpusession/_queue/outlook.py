@@ -38,7 +38,8 @@ def candidate_of(batch: Batch, job: int) -> Candidate:
     mem = options.get("mem")
     size = ("auto", parse_floor(mem)) if is_auto(mem) else parse_mem(mem)
     request = json.dumps([size, options.get("mps", False), low])
-    return Candidate(job, batch.id, request, batch.place, low, bool(batch.next), batch.precedence)
+    order = bool(batch.next), batch.precedence
+    return Candidate(job, batch.id, request, batch.place, low, *order, options.get("max_time"))
 
 
 def prospects(db: Database) -> list[Prospect]:

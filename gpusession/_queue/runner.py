@@ -18,6 +18,7 @@ from typing import NamedTuple
 from .._core.backlog import Candidate, rank, to_stand_in_line
 from .._core.durations import parse_duration, show_limit
 from .._core.lifecycle import ENDED, FAILURE, Ending, State, Stop, describe_code
+from .._core.model import Waiter
 from .._launch.spec import STORED_OPTIONS
 from .._ledger.ledger import Ledger
 from .._os.descriptors import Descriptor
@@ -138,14 +139,16 @@ class Runner:
             self._end_hopeless(survey.hopeless)
             survey = self._store.read(self._survey)
 
-        wanted = to_stand_in_line(survey.candidates)
+        waiters = self._waiters(survey.still_queued)
+        held_back = [self._in_line[pid].job for pid in waiters if waiters[pid].is_held_back]
+        wanted = to_stand_in_line(survey.candidates, held_back)
         newcomers = [
             candidate
             for candidate in wanted
             if candidate not in self._in_line.values()
             and time.monotonic() >= self._retry_at.get(candidate.job, 0)
         ]
-        turns = self._turns(survey.still_queued) if newcomers else {}
+        turns = {pid: waiter.turn for pid, waiter in waiters.items()}
         for candidate in newcomers:
             # It takes the place in line of a job that it goes ahead of.
             passed = [turn for pid, turn in turns.items() if self._passes(candidate, pid, wanted)]
@@ -235,12 +238,12 @@ class Runner:
 
         self._store.write(end)
 
-    def _turns(self, pids: set[int]) -> dict[int, int]:
-        """Returns the place in the machine's line of each of these supervisors that has one."""
+    def _waiters(self, pids: set[int]) -> dict[int, Waiter]:
+        """Returns the entry in the machine's line of each of these supervisors that has one."""
         if pids:
             with suppress(GpuSessionError):
                 waiters = Ledger(Location(self._queue.ledger)).read(()).waiters
-                return {w.holder.pid: w.turn for w in waiters if w.holder.pid in pids}
+                return {w.holder.pid: w for w in waiters if w.holder.pid in pids}
         return {}
 
     def _passes(self, newcomer: Candidate, pid: int, wanted: list[Candidate]) -> bool:

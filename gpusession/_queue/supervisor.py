@@ -142,7 +142,7 @@ class _Supervisor:
         if job.attempts:
             return spec.after_out_of_memory(job.memory or 0)
         left = None if batch.deadline is None else max(0, batch.deadline - time.time())
-        return spec._replace(request=spec.request._replace(timeout=left))
+        return spec._replace(request=spec.request._replace(timeout=left, was_accepted=True))
 
     def _run_attempt(self, spec: Spec, lease: OwnLease) -> None:
         signal.signal(WITHDRAW, lambda *_: None)

@@ -193,7 +193,13 @@ class Lab:
     def user(self, uid, umask=0o022, **settings):
         """It imports all it needs first, since this Python may be in a folder of root's."""
         process = self.process(**settings)
-        process("status(); import gpusession._claim.line")
+        process("""
+            import contextlib, importlib
+            status()
+            for late in ("_claim.line", "_core.turns", "_core.load"):
+                with contextlib.suppress(ImportError):  # A release has other modules.
+                    importlib.import_module(f"gpusession.{late}")
+        """)
         process(f"os.umask({umask}); os.setgid({uid}); os.setuid({uid})")
         return process
 

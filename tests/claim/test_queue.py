@@ -39,7 +39,7 @@ def test_one_user_is_served_in_order(build):
 @needs_root
 def test_users_take_turns_whatever_their_umask(build):
     lab = build(1)
-    holder = lab.user(1001, umask=0o077)
+    holder = lab.user(1004, umask=0o077)
     holder("dev = acquire()")
     names = ["a1", "a2", "a3", "a4", "b1", "b2", "c1"]
     users = {"a": (1001, 0o077), "b": (1002, 0o777), "c": (1003, 0o022)}

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gpusession import AcquireTimeoutError
-from testbed.lab import eventually
+from testbed.lab import eventually, needs_root
 from testbed.standin import GiB
 from tests.caps.test_jax import POOL_LIMIT
 from tests.claim.test_queue import service_order
@@ -212,3 +212,33 @@ def test_the_release_keeps_no_room_for_a_waiter_that_its_load_holds_back(lab, us
     first.kill()
     released.kill()
     assert waiter.result() == 0
+
+
+@pytest.mark.slow
+def test_the_release_ignores_house_rules_and_is_not_held_up_by_them(build, using, release):
+    lab = build(2)
+    (policy := lab.folder / "policy.toml").write_text("[[reserve]]\ngpus = [0]")
+    lab.env["GPUSESSION_POLICY"] = str(policy)
+    today, released = using(TODAY, lab), using(release, lab)
+    holder = lab.holder(**today)
+    waiters = lab.waiter("devices=0", **today), lab.waiter(**today)
+    assert lab.holder("timeout=0", **released)("dev.index") == 0
+    assert [lease["ignores_rules"] for lease in lab.leases()] == [True, False]
+    holder.kill()
+    assert waiters[1].result() == 1
+
+
+@needs_root
+@pytest.mark.slow
+def test_the_release_follows_the_users_turns_that_todays_code_has_written(build, using, release):
+    lab = build(2)
+    today, released = using(TODAY, lab), using(release, lab)
+    holders = [lab.user(60001, **today) for _ in range(2)]
+    for holder in holders:
+        holder("acquire().index")
+    greedy = lab.user(60001, **released).wait_in_line("acquire().index")
+    newcomer = lab.user(60002, **today).wait_in_line("acquire().index")
+    holders[1].kill()
+    assert newcomer.result() == 1
+    holders[0].kill()
+    assert greedy.result() == 0

@@ -6,7 +6,7 @@ import json
 from hypothesis import Phase, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from gpusession._core import queue
+from gpusession._core import queue, turns
 from gpusession._core.model import (
     Card,
     Holder,
@@ -21,6 +21,7 @@ from gpusession._core.model import (
     Waiter,
     Want,
 )
+from gpusession._core.policy import Policy, Reservation
 from gpusession._core.sizes import GiB, Size
 from gpusession._ledger import records
 
@@ -30,6 +31,8 @@ SMALL = [*(Size(share=s) for s in (0.1, 0.25, 0.5)), Size(nbytes=2 * GiB), Size(
 SIZES = st.sampled_from([Size(), *SMALL, Size(share=1.0), Size(nbytes=15 * GiB)])
 GPUS = st.sampled_from(list(CAPACITY))
 LOADS = st.sampled_from([None, Load(0.1, 0.2, 10), Load(0.9, 1, 1000)])
+#: Every request of this model is within the limit.
+POLICY = Policy(2, {}, (Reservation((2,), ("user1",)),))
 PICK = st.integers(0, 99)
 
 
@@ -38,9 +41,9 @@ def pick(items, number):
 
 
 class Server(RuleBasedStateMachine):
-    @initialize(blind=st.booleans())
-    def start(self, blind):
-        self.blind = blind
+    @initialize(blind=st.booleans(), policy=st.sampled_from([None, POLICY]))
+    def start(self, blind, policy):
+        self.blind, self.policy = blind, policy
         self.clock = itertools.count(1)
         self.leases, self.waiters, self.use = {}, {}, {}
         self.outsiders = dict.fromkeys(CAPACITY, 0)
@@ -56,7 +59,29 @@ class Server(RuleBasedStateMachine):
         unspent = sum(max(0, e.parts[uuid].budget - self.use[e.id].get(uuid, 0)) for e in leases)
         return self.used(uuid) + unspent
 
+    def held(self, user):
+        """In GPUs' worth, as the limit counts it."""
+        own = [e for e in self.leases.values() if e.holder.uid == user]
+        return sum(
+            e.size.share or (1 if e.size.whole else part.budget / CAPACITY[uuid])
+            for e in own
+            for uuid, part in e.parts.items()
+            if not (e.low and (e.offer or e.parkable)) and (user, uuid) != (1, "GPU-c")
+        )
+
+    def is_open(self, uuid):
+        return not self.outsiders[uuid] and not (self.policy and uuid == "GPU-c")
+
+    def is_reserved_against(self, waiter):
+        """Whether the reservation leaves it too few GPUs for good."""
+        want = waiter.want
+        is_exempt = waiter.holder.uid == 1 or (want.low and want.parkable) or want.returning
+        return bool(self.policy) and not is_exempt and len(set(want.gpus) - {"GPU-c"}) < want.count
+
     def verdicts(self):
+        return queue.decide(self.snapshot(), lambda a, b: 2)
+
+    def snapshot(self):
         readings = []
         for index, (uuid, total) in enumerate(CAPACITY.items()):
             listed = [
@@ -64,7 +89,7 @@ class Server(RuleBasedStateMachine):
             ]
             listed += [Process(2, self.outsiders[uuid])] * bool(self.outsiders[uuid])
             processes = () if self.blind else tuple(listed)
-            card = Card(index, uuid, "model")
+            card = Card(index, uuid, "model", memory=total)
             readings.append(
                 Reading(card, total, 0, self.used(uuid), "shared", processes, not self.blind)
             )
@@ -72,11 +97,18 @@ class Server(RuleBasedStateMachine):
         snapshot = Snapshot(
             tuple(readings), tuple(self.leases.values()), tuple(self.waiters.values()), gone
         )
-        return queue.decide(snapshot, lambda a, b: 2)
+        return snapshot._replace(cards=[r.card for r in readings], policy=self.policy)
+
+    def take_turns(self):
+        for waiter in turns.to_send_back(self.snapshot()):
+            self.waiters[waiter.id] = waiter._replace(turn=next(self.clock))
+        assert not turns.to_send_back(self.snapshot())
 
     def join(self, user, want):
         now = next(self.clock)
-        self.waiters[str(now)] = Waiter(str(now), Holder(now, "user", user, True), want, now, now)
+        self.waiters[str(now)] = Waiter(
+            str(now), Holder(now, f"user{user}", user, True), want, now, now
+        )
         return str(now)
 
     def serve(self, id, verdict):
@@ -85,6 +117,7 @@ class Server(RuleBasedStateMachine):
         old = self.leases.get(want.replaces)
         id = want.replaces or id
         before = {uuid: self.committed(uuid) for uuid in verdict.grant}
+        held_before = self.held(waiter.holder.uid)
         use = self.use.setdefault(id, {})
         parts = {
             u: Part(b, use.get(u, 0), verdict.rooms[u].outsiders) for u, b in verdict.grant.items()
@@ -95,6 +128,10 @@ class Server(RuleBasedStateMachine):
         for later in queue.sent_back(list(self.waiters.values()), waiter):
             self.waiters[later.id] = later._replace(turn=now)
 
+        if self.policy:
+            assert self.held(waiter.holder.uid) <= max(2.001, held_before)
+            if "GPU-c" in parts and not old:
+                assert waiter.holder.uid == 1 or (want.low and want.parkable)
         assert len(parts) == want.count
         assert set(parts) <= set(want.gpus)
         for uuid, part in parts.items():  # Promise 1.
@@ -104,7 +141,7 @@ class Server(RuleBasedStateMachine):
             company = [e for e in self.leases.values() if uuid in e.parts and e.id != id]
             assert not any(other.size.whole for other in company)
             assert not (size.whole and (company or self.outsiders[uuid]))
-            if want.low:
+            if want.low and not old:
                 working = [e for e in company if e.working and not e.low]
                 loads = [e.load for e in [self.leases[id], *working]]
                 assert not working or (all(loads) and sum(x.while_working for x in loads) <= 0.5)
@@ -133,7 +170,7 @@ class Server(RuleBasedStateMachine):
     )
     def arrive(self, user, size, gpus, count, policy, low, has_shards, takes_less, auto, load):
         want = Want(size, min(count, len(gpus)), tuple(gpus), policy, low=low)
-        want = want._replace(auto=auto, load=load)
+        want = want._replace(auto=auto, load=load, parkable=low and want.count == 1)
         if has_shards and size in SMALL:
             half = (Limit(uuid, Size(share=0.5), f"job {user}") for uuid in CAPACITY)
             want = want._replace(limits=tuple(half))
@@ -162,7 +199,8 @@ class Server(RuleBasedStateMachine):
     def resize(self, which, size):
         lease = pick(self.leases.values(), which)
         want = Want(size, len(lease.parts), tuple(lease.parts), "order", None, lease.id, lease.id)
-        id = self.join(lease.holder.uid, want._replace(limits=lease.limits))
+        want = want._replace(limits=lease.limits, low=lease.low, parkable=lease.parkable)
+        id = self.join(lease.holder.uid, want)
         verdict = self.verdicts()[id]
         self.serve(id, verdict) if verdict.grant else self.waiters.pop(id)
 
@@ -197,6 +235,16 @@ class Server(RuleBasedStateMachine):
         self.leases[lease.id] = lease._replace(offer=offer if len(lease.parts) == 1 else None)
 
     @rule()
+    def users_take_turns(self):
+        self.take_turns()
+
+    @rule(user=st.integers(0, 2), uuid=GPUS)
+    def a_parked_job_asks_to_come_back(self, user, uuid):
+        id = self.join(user, Want(Size(), 1, (uuid,), returning=True))
+        assert not self.verdicts()[id].barred
+        del self.waiters[id]
+
+    @rule()
     def driver_clears_up(self):
         self.dying.clear()
 
@@ -222,7 +270,7 @@ class Server(RuleBasedStateMachine):
             able = [
                 w
                 for w in self.waiters.values()
-                if not w.stopped and sum(not self.outsiders[u] for u in w.want.gpus) >= w.want.count
+                if not w.stopped and sum(map(self.is_open, w.want.gpus)) >= w.want.count
             ]
             assert not able or any(verdict.grant for verdict in self.verdicts().values())
 
@@ -231,7 +279,7 @@ class Server(RuleBasedStateMachine):
         """With only idle leases left, a small request for an empty card lets someone go."""
         if not self.blind and not self.dying and all(e.idle_since for e in self.leases.values()):
             used = {uuid for lease in self.leases.values() for uuid in lease.parts}
-            empty = tuple(u for u in CAPACITY if u not in used and not self.outsiders[u])
+            empty = tuple(u for u in CAPACITY if u not in used and self.is_open(u))
             if empty:
                 newcomer = self.join(3, Want(Size(share=0.25), 1, empty))
                 assert any(verdict.grant for verdict in self.verdicts().values())
@@ -286,7 +334,7 @@ class Server(RuleBasedStateMachine):
             for lease in map(self.leases.get, verdict.parks):
                 assert lease.offer.when == "now"
                 assert not (lease.low and line[id].want.low)
-        if parked and len(line) == 1:
+        if parked and len(line) == 1 and not self.policy:
             [waiter] = line.values()
             assert fits_without(parked, waiter)
             assert not any(fits_without(set(parked) - {id}, waiter) for id in parked)
@@ -299,13 +347,18 @@ class Server(RuleBasedStateMachine):
         self.dying.clear()
         self.outsiders = dict.fromkeys(CAPACITY, 0)
         self.waiters = {id: w._replace(stopped=False) for id, w in self.waiters.items()}
+        self.waiters = {id: w for id, w in self.waiters.items() if not self.is_reserved_against(w)}
         present = {id for id, waiter in self.waiters.items() if not waiter.want.low}
+        # At the limit, a user's own small jobs may go ahead of that user's large one.
+        newcomers = range(3, 6) if self.policy else range(3)
         for round in range(60 * (len(present) + 1)):
             if not present & set(self.waiters):
                 return
             if sum(not waiter.want.low for waiter in self.waiters.values()) < len(present) + 3:
-                for user in range(3):
+                for user in newcomers:
                     self.join(user, Want(Size(share=0.25), 1, tuple(CAPACITY)))
+            if round < 10:  # After that, the hour is over for which a waiter can be passed.
+                self.take_turns()
             self.serve_all()
             self.dying.clear()
             ending = [

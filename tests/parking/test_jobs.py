@@ -285,7 +285,7 @@ def test_a_jobs_figures_add_up_over_its_attempts(lab):
         assert lab.command("resume", id).returncode == 0
 
     park_once()
-    holder = lab.colleague("'20GiB'")
+    holder = lab.colleague("'21.3GiB'")  # It leaves too little for any retry.
     gate.touch()
     eventually(lambda: lab.states()[id] == "queued")
     earlier, later = lab.history()[1], lab.history()[1]
