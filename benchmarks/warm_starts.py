@@ -9,17 +9,18 @@ import argparse
 import statistics
 from pathlib import Path
 
-from testbed.timing import lab_on_first_gpu, report
+from testbed.timing import RELEASES, installed_versions, lab_on_first_gpu, report
 
 IMPORT = f"""
 sys.path.append({str(Path(__file__).resolve().parent)!r})
 import concurrent.futures, multiprocessing, short_tasks
 """
+WARM = "Executor with preload"
 POOLS = {
     "ProcessPoolExecutor, which keeps its workers": (
         "concurrent.futures.ProcessPoolExecutor(8, multiprocessing.get_context('fork'))"
     ),
-    "Executor with preload": "gpusession.Executor(0.1, max_workers=8, preload=[framework])",
+    WARM: "gpusession.Executor(0.1, max_workers=8, preload=[framework])",
 }
 OTHER_POOLS = {
     "loky, which keeps its workers": "loky.get_reusable_executor(8)",
@@ -33,11 +34,15 @@ start, time.time(), spans
 """
 
 
-def compare(lab, framework, pools):
-    kept = None
-    for name, pool in pools.items():
+def compare(lab, framework, pools, release):
+    """*release* is the folder of the last release, whose warm starts are measured too."""
+    kept, ways = None, [(name, pool, {}) for name, pool in pools.items()]
+    if release:
+        settings = {"PYTHONPATH": f"{release}:{lab.env['PYTHONPATH']}"}
+        ways.append((f"{WARM}, release {RELEASES[1]}", POOLS[WARM], settings))
+    for name, pool, settings in ways:
         # Without a cap, the first of JAX's workers would take most of the GPU.
-        job = lab.process(XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        job = lab.process(XLA_PYTHON_CLIENT_PREALLOCATE="false", **settings)
         if pool.startswith("loky"):
             job("import loky")
         start, end, spans = job(IMPORT + SWEEP.format(framework, pool))
@@ -58,8 +63,8 @@ if __name__ == "__main__":
     parser.add_argument("--all-pools", action="store_true", help="add loky and cold starts")
     options = parser.parse_args()
     pools = POOLS | OTHER_POOLS if options.all_pools else POOLS
-    with lab_on_first_gpu() as lab:
+    with installed_versions() as sites, lab_on_first_gpu() as lab:
         for framework in options.frameworks:
             (first := lab.process())(IMPORT + f"short_tasks.run({framework!r})")  # It fills caches.
             first.kill()
-            compare(lab, framework, pools)
+            compare(lab, framework, pools, sites.get(RELEASES[1]))

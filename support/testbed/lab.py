@@ -196,7 +196,7 @@ class Lab:
         process("""
             import contextlib, importlib
             status()
-            for late in ("_claim.line", "_core.turns", "_core.load"):
+            for late in ("_claim.line", "_core.turns", "_core.load", "_figures"):
                 with contextlib.suppress(ImportError):  # A release has other modules.
                     importlib.import_module(f"gpusession.{late}")
         """)
