@@ -163,7 +163,9 @@ def _mention_policy_problem(machine: Machine) -> None:
 
 
 def _can_be_parked(request: Request, machine: Machine, selection: Selection) -> bool:
-    if not request.low or request.count > 1 or (request.mps and not machine.simulated):
+    if not request.low or request.gives_way_itself:
+        return False
+    if request.count > 1 or (request.mps and not machine.simulated):
         return False
     from ._parking import checks
 

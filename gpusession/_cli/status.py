@@ -14,8 +14,6 @@ from rich.live import Live
 from rich.text import Text
 
 from .._core.durations import show_duration
-from ..errors import InvalidRequestError
-from .status_hosts import Hosts
 from .._status import (
     GpuStatus,
     LeaseStatus,
@@ -27,6 +25,8 @@ from .._status import (
     status,
     warnings,
 )
+from ..errors import InvalidRequestError
+from .status_hosts import Hosts
 
 _BAR = 30
 _INDENT = " " * 10
