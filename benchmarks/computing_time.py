@@ -29,7 +29,7 @@ class Job:
         settings = {"GPUSESSION_STATE": str(lab.folder / f"{name}.state")}
         command = *RUN, "--mem", "6G", *options, "--", *LOADS, kind, "0", self._path
         if user is not None:  # Only the ledger's record has to name another user.
-            (site := lab.folder / "colleague").mkdir(exist_ok=True)
+            (site := lab.folder / "other-user").mkdir(exist_ok=True)
             (site / "sitecustomize.py").write_text(f"import os; os.getuid = lambda: {user}")
             settings["PYTHONPATH"] = f"{site}:{lab.env['PYTHONPATH']}"
         self._process = lab.process(prefix=command, **settings)

@@ -1,7 +1,7 @@
 """Getting a request granted: look, decide, and after a refusal wait in `line` and look again."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -165,7 +165,7 @@ class Wait:
             return None
         entry.heartbeat()
         snapshot, contents = self._machine.glance(self._me.want.gpus)
-        if contents.dead or _to_send_back(snapshot):
+        if contents.dead or _new_turns(snapshot):
             return None
         view = self._judge(snapshot, contents)
         if view.mine.grant or view.mine.barred != self._me.barred:
@@ -176,7 +176,7 @@ class Wait:
     def _judge(self, snapshot: Snapshot, contents: Contents, folder: Folder | None = None) -> _View:
         """Decide for everyone in line, with this request among them.
 
-        *folder* is given under the lock. Users who hold more than others are then sent back.
+        *folder* is given under the lock. Users who hold less than others then go ahead.
         """
         me = self._me
         if not me.arrival:
@@ -186,8 +186,8 @@ class Wait:
         self._me = me._replace(turn=turn)
         others = (w for w in snapshot.waiters if w.id != me.id)
         snapshot = snapshot._replace(waiters=(*others, self._me))
-        if folder and (sent_back := _to_send_back(snapshot)):
-            snapshot = _send_back(folder, snapshot, sent_back)
+        if folder and (turns := _new_turns(snapshot)):
+            snapshot = _with_turns(folder, snapshot, turns)
             self._me = snapshot.waiters[-1]
         verdicts = queue.decide(snapshot, self._machine.gpus.distance)
         return _View(snapshot, contents.files, verdicts, self._once_quiet(verdicts[me.id]))
@@ -209,7 +209,7 @@ class Wait:
             self._lease.wait.hide(folder)
             now = _latest(snapshot)
             for waiter in queue.sent_back(snapshot.waiters, self._me):
-                _set_turn(folder, waiter, now)
+                _set_turn(folder, waiter.id, now)
 
     def _wake_others(self, view: _View) -> None:
         """Wake those who can go. Two that disagree must not wake each other without rest."""
@@ -252,36 +252,34 @@ def _not_claimed_whole(want: Want, contents: Contents) -> set[str]:
     return set(want.gpus).difference(*(lease.parts for lease in whole))
 
 
-def _to_send_back(snapshot: Snapshot) -> list[Waiter]:
+def _new_turns(snapshot: Snapshot) -> dict[str, int]:
     if len({waiter.holder.uid for waiter in snapshot.waiters}) < 2:
-        return []
-    from .._core.turns import to_send_back
+        return {}
+    from .._core.turns import new_turns
 
-    return to_send_back(snapshot)
-
-
-def _send_back(folder: Folder, snapshot: Snapshot, waiters: list[Waiter]) -> Snapshot:
-    """Move these waiters behind all others, and return the snapshot with their new turns."""
-    latest = _latest(snapshot)
-    moved = {
-        waiter.id: waiter._replace(turn=_set_turn(folder, waiter, latest + 1000 * place))
-        for place, waiter in enumerate(waiters)
-    }
-    return snapshot._replace(waiters=tuple(moved.get(w.id, w) for w in snapshot.waiters))
+    return new_turns(snapshot, _latest(snapshot))
 
 
-def _set_turn(folder: Folder, waiter: Waiter, turn: int) -> int:
-    """Give a waiter's record this turn, and return the turn that others will now read."""
-    record = f"{waiter.id}.json"
-    folder.stamp(record, turn)
-    found = folder.modified(record)
-    if found is not None and found <= waiter.turn < turn:
-        # Only its owner can set a file's time, so another user's record is replaced by a copy.
-        with suppress(OSError):
-            folder.write(record, folder.read(record, LARGEST_RECORD), via=f"{waiter.id}.tmp")
-            folder.stamp(record, turn)
-        found = folder.modified(record)
-    return max(waiter.arrival, found or turn)  # A request that is not in line has no record.
+def _with_turns(folder: Folder, snapshot: Snapshot, turns: Mapping[str, int]) -> Snapshot:
+    """Write these turns, and return the snapshot as others will now read it."""
+    waiters = []
+    for waiter in snapshot.waiters:
+        if waiter.id in turns and _set_turn(folder, waiter.id, turns[waiter.id]):
+            waiter = waiter._replace(turn=turns[waiter.id])
+        waiters.append(waiter)
+    return snapshot._replace(waiters=tuple(waiters))
+
+
+def _set_turn(folder: Folder, id: str, turn: int) -> bool:
+    """Return False if the waiter's record keeps its old turn."""
+    record = f"{id}.json"
+    if folder.stamp(record, turn) or folder.modified(record) is None:  # It is not in line yet.
+        return True
+    # Only its owner can set a file's time, so another user's record is replaced by a copy.
+    with suppress(OSError):
+        folder.write(record, folder.read(record, LARGEST_RECORD), via=f"{id}.tmp")
+        return folder.stamp(record, turn)
+    return False
 
 
 def _latest(snapshot: Snapshot) -> int:

@@ -3,7 +3,7 @@
 Waiters stand in the order of their `turn`, which starts as their arrival. When one is served, the
 later waiters of the same user go to the back. Users so take turns, and since a waiter is sent back
 only by its user's earlier ones, it is sent back only so often. Waiters of low priority stand in
-the same way behind all the others. `turns` also sends back the users who hold more than others.
+the same way behind all the others. `turns` also lets the users who hold least go first.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -41,9 +41,9 @@ def key(uuid: str) -> str:
 
 
 def name_of(entry: Lease | Waiter) -> Name:
-    if isinstance(entry, Lease):
-        return Name("lease", entry.id, _keys(tuple(entry.parts)))
-    return Name("wait", entry.id, _keys(_listed_gpus(entry)))
+    if isinstance(entry, Waiter):
+        return Name("wait", entry.id, _keys(_listed_gpus(entry)))
+    return Name("lease", entry.id, _keys(tuple(entry.parts)))
 
 
 def _listed_gpus(waiter: Waiter) -> tuple[str, ...]:

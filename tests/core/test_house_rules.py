@@ -96,8 +96,17 @@ def test_who_may_start_on_a_reserved_gpu(reservation, request_, is_granted):
 
 
 def order(leases, waiters):
-    back = turns.to_send_back(snapshot(None, leases, waiters))
-    return [w.id[0] for w in [*(w for w in waiters if w not in back), *back]]
+    new = turns.new_turns(snapshot(None, leases, waiters), (NOW + 1) * 10**9)
+    return [w.id[0] for w in sorted(waiters, key=lambda w: new.get(w.id, w.turn))]
+
+
+def test_a_long_line_needs_only_one_turn_changed():
+    waiters = [
+        waiter(user, NOW - 900 + n)._replace(turn=(NOW - 9 + "ab".index(user)) * 10**9)
+        for n, user in enumerate("ab" * 100)
+    ]
+    assert len(turns.new_turns(snapshot(None, [lease("a", 0)], waiters), NOW * 10**9)) == 1
+    assert order([lease("a", 0)], waiters)[:2] == ["b", "a"]
 
 
 def test_the_user_who_holds_least_goes_first_and_equals_keep_their_turns():

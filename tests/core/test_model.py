@@ -44,7 +44,7 @@ class Server(RuleBasedStateMachine):
     @initialize(blind=st.booleans(), policy=st.sampled_from([None, POLICY]))
     def start(self, blind, policy):
         self.blind, self.policy = blind, policy
-        self.clock = itertools.count(1)
+        self.clock = itertools.count(10**6, 10**6)
         self.leases, self.waiters, self.use = {}, {}, {}
         self.outsiders = dict.fromkeys(CAPACITY, 0)
         #: What dead holders have not yet given back.
@@ -100,9 +100,10 @@ class Server(RuleBasedStateMachine):
         return snapshot._replace(cards=[r.card for r in readings], policy=self.policy)
 
     def take_turns(self):
-        for waiter in turns.to_send_back(self.snapshot()):
-            self.waiters[waiter.id] = waiter._replace(turn=next(self.clock))
-        assert not turns.to_send_back(self.snapshot())
+        for id, turn in turns.new_turns(self.snapshot(), next(self.clock)).items():
+            assert turn >= self.waiters[id].arrival
+            self.waiters[id] = self.waiters[id]._replace(turn=turn)
+        assert not turns.new_turns(self.snapshot(), next(self.clock))
 
     def join(self, user, want):
         now = next(self.clock)

@@ -95,13 +95,18 @@ class Folder(Files):
     def rename(self, old: str, new: str) -> None:
         os.replace(old, new, src_dir_fd=self._fd, dst_dir_fd=self._fd)
 
-    def stamp(self, name: str, when: int | None = None) -> None:
-        """Set the modification time. Only a file's owner may give a time other than now."""
+    def stamp(self, name: str, when: int | None = None) -> bool:
+        """Set the modification time, and return whether that has worked.
+
+        Only a file's owner may give a time other than now.
+        """
         with suppress(OSError):
             if when is None:
                 os.utime(name, dir_fd=self._fd, follow_symlinks=False)
             else:
                 os.utime(name, ns=(when, when), dir_fd=self._fd, follow_symlinks=False)
+            return True
+        return False
 
     def remove(self, name: str) -> None:
         # What cannot be removed is dead all the same: its lock decides, not its presence.

@@ -75,9 +75,11 @@ class Folder(Files):
                     raise
             time.sleep(0.002)
 
-    def stamp(self, name: str, when: int | None = None) -> None:
+    def stamp(self, name: str, when: int | None = None) -> bool:
         with suppress(OSError), self.open(name, os.O_RDWR) as file:
             locks.touch(file.fd, when)
+            return True
+        return False
 
     def remove(self, name: str) -> None:
         # A deleted file may keep its name while a waiter has it open, and then refuses to be
