@@ -17,8 +17,8 @@ if TYPE_CHECKING:
         Outsider as Outsider,
         Status as Status,
         WaiterStatus as WaiterStatus,
-        status as status,
     )
+    from ._status.reading import status as status
     from .errors import (
         AcquireTimeoutError as AcquireTimeoutError,
         GpuSessionError as GpuSessionError,
@@ -39,7 +39,8 @@ _NAMES = {
     "._session": "acquire current Session",
     "._figures": "Gpu Usage",
     "._executor.executor": "Executor",
-    "._status": "status Status GpuStatus LeaseStatus Outsider WaiterStatus",
+    "._status": "Status GpuStatus LeaseStatus Outsider WaiterStatus",
+    "._status.reading": "status",
     "._explain": "explain Cause",
     ".errors": "GpuSessionError AcquireTimeoutError IncompatibleError InvalidRequestError "
     "LedgerError NoGpuError ReselectionError TaskTimeoutError GpuSessionWarning Reason",

@@ -22,9 +22,9 @@ from .._status import (
     backlog,
     remarks,
     rules,
-    status,
     warnings,
 )
+from .._status.reading import status
 from ..errors import InvalidRequestError
 from .status_hosts import Hosts
 

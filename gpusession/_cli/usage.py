@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from .._core.moments import parse_moment
 from .._core.text import spreadsheet_cell
-from .._status import Status, open_machine, shared_status
+from .._status import Status
+from .._status.reading import open_machine, shared_status
 from .._usage import extra, output_file, timeline
 from .._usage.file import UsageFile
 from .._usage.report import Report, UserUsage, report_of, show_time

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from .._caps import console
 from .._core.durations import show_duration
-from .._status import Status, open_machine, shared_status
+from .._status import Status
+from .._status.reading import open_machine, shared_status
 from ..errors import GpuSessionError, InvalidRequestError
 from . import extra, output_file
 from .file import PassingFileError, UsageFile
