@@ -88,7 +88,7 @@ class Line:
     def join(self, folder: Folder, me: Waiter, entries: int) -> None:
         """Write or refresh our entry, under the lock of a ledger that has so many *entries*."""
         lease = self._lease
-        if lease.wait and (lease.wait.value.want, lease.wait.value.barred) != (me.want, me.barred):
+        if lease.wait and _published(lease.wait.value) != _published(me):
             # An entry has its GPUs in its name. The new one keeps the turn, under the same lock.
             lease.stop_waiting()
         if lease.wait is None:
@@ -179,6 +179,11 @@ class Line:
 
     def _until_deadline(self, seconds: float) -> float:
         return min(seconds, max(self._deadline - time.monotonic(), _SOON))
+
+
+def _published(waiter: Waiter) -> tuple[Want, tuple[str, ...], bool]:
+    """Return what can change in a waiter's record."""
+    return waiter.want, waiter.barred, waiter.sees_rules
 
 
 def _settling(verdict: Verdict) -> bool:

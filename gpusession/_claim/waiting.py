@@ -170,6 +170,8 @@ class Wait:
         view = self._judge(snapshot, contents)
         if view.mine.grant or view.mine.barred != self._me.barred:
             return None
+        if self._me.sees_rules != entry.value.sees_rules:
+            return None
         self._prepare_line().check(view.mine)
         return view
 
@@ -183,7 +185,7 @@ class Wait:
             arrival = _latest(snapshot)
             me = me._replace(arrival=arrival, turn=arrival)
         turn = next((w.turn for w in snapshot.waiters if w.id == me.id), me.turn)
-        self._me = me._replace(turn=turn)
+        self._me = me._replace(turn=turn, sees_rules=snapshot.policy is not None)
         others = (w for w in snapshot.waiters if w.id != me.id)
         snapshot = snapshot._replace(waiters=(*others, self._me))
         if folder and (turns := _new_turns(snapshot)):

@@ -41,13 +41,14 @@ def to_stand_in_line(
     their place have all started. The jobs that a rule holds back, whose ids are in *held_back*,
     stay in line and keep out only their like.
     """
-    candidates = list(candidates)
-    held = [candidate for candidate in candidates if candidate.job in held_back][:MOST]
-    alike = {(c.place, c.request, c.max_time) for c in held}
-    candidates = [c for c in candidates if (c.place, c.request, c.max_time) not in alike]
+    first_of_its_like: dict[tuple[str, str, str | float | None], Candidate] = {}
+    for candidate in sorted(candidates, key=rank):
+        like = candidate.place, candidate.request, candidate.max_time
+        first_of_its_like.setdefault(like, candidate)
+    held = [c for c in first_of_its_like.values() if c.job in held_back][:MOST]
     firsts: dict[tuple[str, str], Candidate] = {}
     taken_by_normal: set[str] = set()
-    for candidate in sorted(candidates, key=rank):
+    for candidate in (c for c in first_of_its_like.values() if c not in held):
         if not candidate.low:
             taken_by_normal.add(candidate.place)
         elif candidate.place in taken_by_normal:

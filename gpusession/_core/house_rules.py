@@ -81,10 +81,15 @@ class Rules:
         for uuid, room in rooms.items():
             if room.within or shrinks(room, want):
                 continue
-            bar = self._reservation_bar(waiter, room.reading.card)
-            if bar is None and uuid not in own:
+            # A running job that had to wait to grow would keep a reserved GPU from ever emptying.
+            is_running = want.replaces in self._leases
+            bar = None if is_running else self._reservation_bar(waiter, room.reading.card)
+            if uuid not in own:
                 size = self._worth.of_size(uuid, want.size, nominal(room, want.size))
-                bar = self.limit_bar(waiter, outside_own * size)
+                limit = self.limit_bar(waiter, outside_own * size)
+                # The end of a reservation is no hope for a request that the limit rules out.
+                if limit and (bar is None or limit.cause in (ABOVE_LIMIT, BEHIND_OWN_LEASE)):
+                    bar = limit
             if bar:
                 found[uuid] = bar
         return found

@@ -67,6 +67,8 @@ def bar(room: Room, want: Want, uid: int, now: float) -> Fit | None:
             return Fit(cause="working", detail=f"{name} is working here, and this job is low")
     if want.auto:
         own = [lease for lease in leases if lease.auto and _uid(lease) == uid]
+        # An idle lease has no work to wait for, and an executor's caller waits for this very task.
+        own = [lease for lease in own if lease.idle_since is None and lease.id != want.owner]
         # A low job is paused for a normal one, so it takes none of that one's time.
         own = [lease for lease in own if want.low or not lease.low]
         others = (lease for lease in leases if _uid(lease) != uid and lease.low <= want.low)
@@ -80,7 +82,9 @@ def bar(room: Room, want: Want, uid: int, now: float) -> Fit | None:
 
 def rivals(snapshot: Snapshot, reading: Reading) -> list[Process]:
     """Returns the processes on this card for whose work a low job is paused."""
-    low = {lease.id for lease in snapshot.leases if lease.low}
+    by_id = {lease.id: lease for lease in snapshot.leases}
+    # What is left of a released sub-lease has no priority of its own.
+    low = {id for id, e in by_id.items() if e.low or (_outermost(e, by_id) or e).low}
     return [p for p in reading.processes if p.kind == "compute" and p.lease not in low]
 
 

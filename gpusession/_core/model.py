@@ -253,6 +253,8 @@ class Waiter(NamedTuple):
     #: The GPUs that a rule kept it from when it last looked. Earlier releases know no such rules,
     #: so they are not shown these GPUs, nor the waiter at all if too few are left.
     barred: tuple[str, ...] = ()
+    #: Whether there were house rules when it last looked.
+    sees_rules: bool = False
 
     @property
     def open_gpus(self) -> tuple[str, ...]:

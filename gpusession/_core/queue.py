@@ -178,10 +178,10 @@ class _Round:
         """Judge each waiter in turn, and return the verdicts by id."""
         verdicts = {}
         # A sweep asks the same thing hundreds of times.
-        refused: dict[tuple[Want, bool, int], Verdict] = {}
+        refused: dict[tuple[Want, bool, int, bool], Verdict] = {}
         while self.line:
             waiter = self.line.pop(0)
-            case = waiter.want, waiter.holder.on_host, waiter.holder.uid
+            case = waiter.want, waiter.holder.on_host, waiter.holder.uid, waiter.sees_rules
             verdict = verdicts[waiter.id] = refused.get(case) or self._judge(waiter)
             if verdict.grant:
                 if not waiter.want.low and not waiter.want.parent:
@@ -199,6 +199,9 @@ class _Round:
         rooms = {uuid: view[uuid] for uuid in want.gpus if uuid in view}
         bars = self._load_bars(waiter, rooms)
         if self.rules is None:
+            if waiter.sees_rules:  # We do not, as in a container that lacks the file.
+                unseen = Fit(cause="reserved", detail="house rules that are not seen from here")
+                bars = {uuid: unseen for uuid in waiter.barred if uuid in rooms} | bars
             return self._judge_unbarred(want, rooms, bars)
         bars |= self.rules.bars(waiter, rooms)
         own = self.rules.own_gpus(waiter.holder.user)
@@ -208,12 +211,20 @@ class _Round:
             want = want._replace(preferences=tuple(0 if u in own else n + 1 for u, n in ranked))
         verdict = self._judge_unbarred(want, rooms, bars)
         if verdict.grant and own and want.count > 1 and not (want.returning or want.replaces):
+            verdict = self._with_own_gpus_first(verdict, want, own)
             # The bars have counted on its getting all of its own GPUs, and some may be taken.
             asked = self.rules.worth_outside_own(waiter.holder.user, self._lease(waiter, verdict))
             if asked and (bar := self.rules.limit_bar(waiter, asked)):
                 bars |= dict.fromkeys(rooms.keys() - own, bar._replace(cause="user_limit"))
                 return self._judge_unbarred(want, rooms, bars)
         return verdict
+
+    def _with_own_gpus_first(self, verdict: Verdict, want: Want, own: set[str]) -> Verdict:
+        """Change a grant of several GPUs so that it has those that are reserved for its user."""
+        free = [uuid for uuid, found in verdict.fits.items() if uuid in own and not found.cause]
+        chosen = sorted(dict.fromkeys([*verdict.grant, *free]), key=lambda uuid: uuid not in own)
+        rooms = {uuid: room for uuid, room in verdict.rooms.items() if uuid in chosen[: want.count]}
+        return verdict._replace(grant=self._judge_by_memory(want.only_on(rooms), rooms).grant)
 
     def _judge_unbarred(
         self, want: Want, rooms: Mapping[str, Room], bars: Mapping[str, Fit]

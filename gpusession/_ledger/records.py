@@ -99,6 +99,7 @@ def encode(entry: Lease | Waiter) -> bytes:
         if entry.barred:
             shown = _listed_gpus(entry)
             record |= {"gpus": shown, "all_gpus": entry.want.gpus, "barred": entry.barred}
+            record["sees_rules"] = entry.sees_rules
         if entry.want.least:
             record["preferred"] = _size_fields(entry.want.size)
     record["limits"] = [
@@ -202,7 +203,9 @@ def _waiter(id: str, record: Any) -> Waiter:
         parkable=_typed(record.get("parkable", False), bool),
         max_time=None if record.get("max_time") is None else _time(record["max_time"]),
     )
-    waiter = Waiter(id, _holder(record), want, 0, 0, barred=_uuids(record.get("barred", [])))
+    barred = _uuids(record.get("barred", []))
+    sees_rules = _typed(record.get("sees_rules", False), bool)
+    waiter = Waiter(id, _holder(record), want, 0, 0, barred=barred, sees_rules=sees_rules)
     arrival = _count(record[_arrival_key(waiter)])
     return waiter._replace(arrival=arrival, turn=arrival)
 

@@ -132,8 +132,10 @@ def _add_entry(
         if isinstance(entry, Waiter):  # One that cannot be read takes nothing, so it is passed.
             turn = max(entry.arrival, folder.modified(f"{name.id}.json") or 0)
             stopped = is_stale(modified)
-            id, holder, want, arrival, *_, barred = entry  # `_replace` is several times slower.
-            contents.waiters.append(Waiter(id, holder, want, arrival, turn, stopped, barred))
+            # `_replace` is several times slower.
+            id, holder, want, arrival, _, _, barred, sees_rules = entry
+            waiter = Waiter(id, holder, want, arrival, turn, stopped, barred, sees_rules)
+            contents.waiters.append(waiter)
     else:
         return False
     return True

@@ -95,6 +95,27 @@ def test_who_may_start_on_a_reserved_gpu(reservation, request_, is_granted):
     assert found == ([0] if is_granted else {"reserved"})
 
 
+def test_a_reservation_gives_no_hope_to_a_request_that_the_limit_rules_out():
+    policy = Policy(0.5, {}, (Reservation((3,), ("b",)),))
+    assert outcome(policy, [], waiter("a")) == {"above_user_limit"}
+    task = waiter("a", size=HALF, owner="a0")
+    assert outcome(policy, [lease("a", 0, HALF)], task) == {"behind_own_lease"}
+
+
+@pytest.mark.parametrize("placing", ["spread", "order"])
+def test_a_request_for_more_gpus_than_are_reserved_for_it_includes_those(placing):
+    policy = Policy(1, {}, (Reservation((3,), ("a",)),))
+    assert outcome(policy, [], waiter("a", count=2, policy=placing)) == [0, 3]
+
+
+@pytest.mark.parametrize("users", [(), ("b",)])
+def test_a_job_that_is_running_may_grow_on_a_reserved_gpu_but_a_new_session_may_not_start(users):
+    policy = Policy(reservations=(Reservation((0,), users),))
+    more = waiter("a", gpus=ALL[:1], replaces="a0")
+    assert outcome(policy, [lease("a", 0, HALF)], more) == [0]
+    assert outcome(policy, [lease("a", 0, HALF, released=True)], more) == {"reserved"}
+
+
 def order(leases, waiters):
     new = turns.new_turns(snapshot(None, leases, waiters), (NOW + 1) * 10**9)
     return [w.id[0] for w in sorted(waiters, key=lambda w: new.get(w.id, w.turn))]
@@ -126,3 +147,8 @@ def test_a_job_that_a_rule_holds_back_keeps_out_only_its_like():
     assert to_stand_in_line([long, alike, short], held_back=[1]) == [long, short]
     assert to_stand_in_line([long, low], held_back=[1]) == [long, low]
     assert to_stand_in_line([long, low]) == [long]
+
+
+def test_a_job_that_is_to_go_next_replaces_its_like_that_a_rule_holds_back():
+    held, urgent = Candidate(1, 1, "8G", "any"), Candidate(2, 2, "8G", "any", next=True)
+    assert to_stand_in_line([held, urgent], held_back=[1]) == [urgent]

@@ -79,6 +79,20 @@ def test_the_next_job_starts_early_unless_a_colleague_would_pay_for_that():
     assert not grants([running, lease("y", user=2, working=True)], auto(HEAVY), now=117)
 
 
+def test_an_idle_lease_and_an_executors_caller_keep_no_auto_job_waiting():
+    own = lease("x", auto=True, load=HEAVY._replace(seconds=None))
+    assert not grants([own], auto(HEAVY))
+    assert grants([own._replace(idle_since=1)], auto(HEAVY))
+    assert grants([own], auto(HEAVY)._replace(owner="x"))
+
+
+def test_a_low_job_is_not_paused_for_its_own_process_that_has_released_a_sub_lease():
+    low, left = lease("low", low=True), lease("left", parent="low", released=True, since=1)
+    state = snapshot([low, left])
+    reading = state.readings[0]._replace(processes=(Process(7, GiB, lease="left"),))
+    assert load.rivals(state, reading) == []
+
+
 def test_a_request_with_a_size_is_admitted_by_memory_alone():
     busy = [lease(id, auto=True, load=HEAVY, working=True) for id in "xyz"]
     assert grants(busy, Want(SIZE, 1, ("a",)))

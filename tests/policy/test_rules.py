@@ -40,6 +40,17 @@ def test_a_user_at_the_limit_waits_is_told_why_and_follows_a_change(lab):
     waiter.result(30)
 
 
+def test_a_claim_that_does_not_see_the_file_keeps_no_room_for_a_waiter_that_it_holds_back(lab):
+    rule(lab, "[limit]\ngpus = 1")
+    lab.holder()
+    waiter = lab.waiter()
+    unruled = lab.holder("timeout=0", GPUSESSION_POLICY="")
+    assert unruled("dev.index") == 1
+    unruled.kill()
+    (lab.folder / "policy.toml").unlink()
+    waiter.result(30)
+
+
 def test_a_request_above_the_limit_is_refused_through_every_door(lab):
     rule(lab, "[limit]\ngpus = 0.5")
     holder = lab.holder("0.4")
