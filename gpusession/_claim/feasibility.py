@@ -42,10 +42,13 @@ class Feasibility:
         refusing = {uuid: fit for uuid, fit in verdict.fits.items() if fit.cause in causes}
         hopeful = [f for f in verdict.fits.values() if f.cause not in (*causes, *placement.FINAL)]
         if refusing and len(hopeful) < self._want.count:
+            # Only a job that can be parked is outside the limit.
+            may_borrow = self._want.count == 1 and not (self._want.low or self._want.replaces)
+            or_low = ", or start it as a job of low priority" if may_borrow else ""
             raise NoGpuError(
                 f"Your limit on this machine leaves no room for {self._request}.",
                 reasons.explain(verdict.rooms, refusing, self._want),
-                "Ask for less, or use low priority. `gpusession status` shows the house rules.",
+                f"Ask for less{or_low}. `gpusession status` shows the house rules.",
             )
 
     def check(self, verdict: Verdict) -> None:

@@ -29,8 +29,8 @@ class Simulation(Gpus):
 
     def cards(self) -> list[Card]:
         return [
-            Card(i, f"GPU-simulated-{i:02d}", f"simulated {model}")
-            for i, (_, model) in enumerate(self._gpus)
+            Card(i, f"GPU-simulated-{i:02d}", f"simulated {model}", memory=memory)
+            for i, (memory, model) in enumerate(self._gpus)
         ]
 
     def read(self, card: Card) -> Reading | None:

@@ -51,6 +51,19 @@ def test_a_claim_that_does_not_see_the_file_keeps_no_room_for_a_waiter_that_it_h
     waiter.result(30)
 
 
+def test_a_size_in_bytes_counts_as_its_part_of_a_simulated_gpu(lab):
+    rule(lab, "[limit]\ngpus = 0.5")
+    lab.holder("'12GiB'", GPUSESSION_SIMULATE="2x24GiB")
+    with pytest.raises(AcquireTimeoutError, match=r"holds 0\.5 GPUs"):
+        lab.holder("'1GiB', timeout=0", GPUSESSION_SIMULATE="2x24GiB")
+
+
+def test_low_priority_is_advised_only_where_it_is_outside_the_limit(lab):
+    rule(lab, "[limit]\ngpus = 0.5")
+    assert "low priority" in lab.command("run", "true").stderr
+    assert "Ask for less. " in lab.command("run", "--count", 2, "true").stderr
+
+
 def test_a_request_above_the_limit_is_refused_through_every_door(lab):
     rule(lab, "[limit]\ngpus = 0.5")
     holder = lab.holder("0.4")
@@ -73,6 +86,8 @@ def test_a_queued_job_beneath_which_the_limit_is_lowered_waits_and_holds_up_no_o
     holder.kill()
     eventually(lambda: lab.states()[low] == "done")
     assert "no end set" in lab.status()["queue"][0]["held_back"]
+    waits_for = [job["waits_for"] for job in lab.history("--queued")]
+    assert waits_for == ["a rule: see status", f"job {large[0]} to start"]
     rule(lab, "")
     eventually(lambda: [lab.states()[id] for id in large] == ["done"] * 2)
 

@@ -3,18 +3,24 @@
 import argparse
 import sys
 import time
+from contextlib import suppress
 
 from ..._core.choice import Choice
 from ..._core.lifecycle import FAILURES
+from ..._ledger.ledger import Ledger
+from ..._os.files import Location
 from ..._queue import outlook
-from ..._store import jobs
+from ..._store import jobs, line_file, queues
 from ..._store.database import Database, Store
 from ..._store.lost import notice_lost
+from ...errors import GpuSessionError
 from ..notices import say_notices
 from ..options import add_choice, choice_of, since_of
 from ..output import replace_unencodable
 from . import details, records, table
 from .records import Entry
+
+_A_RULE = "a rule: see status"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +59,12 @@ def execute(options: argparse.Namespace) -> int:
 def _entries(store: Store, choice: Choice, options: argparse.Namespace) -> list[Entry]:
     since = since_of(options) or 0
     unrecorded = notice_lost(store)
+    held_back = _held_back(store) if options.queued or choice.is_one_id else []
 
     def read(db: Database) -> list[Entry]:
         prospects = outlook.prospects(db) if options.queued or choice.is_one_id else []
         waits_for = {job.id: text for job, text in prospects}
+        waits_for |= {id: _A_RULE for id in held_back if id in waits_for}
         if options.queued:
             found = [job for job, _ in prospects]
             if choice:
@@ -81,6 +89,18 @@ def _entries(store: Store, choice: Choice, options: argparse.Namespace) -> list[
         ]
 
     return store.read(read)
+
+
+def _held_back(store: Store) -> list[int]:
+    """Returns the ids of the jobs in line that a house rule or their load keeps waiting."""
+    found = []
+    for queue in store.read(queues.queued_counts):
+        if in_line := line_file.read(store.folder, queue):
+            with suppress(GpuSessionError):  # The job's own note tells of a ledger that fails.
+                waiters = Ledger(Location(queue.ledger)).read(()).waiters
+                pids = {waiter.holder.pid for waiter in waiters if waiter.is_held_back}
+                found += [id for pid, id in in_line.items() if pid in pids]
+    return found
 
 
 def _why_empty(store: Store, options: argparse.Namespace) -> str:
