@@ -139,14 +139,21 @@ class Sizer:
         from .._core.house_rules import Rules
 
         rules, user = Rules(file.policy, machine.glance(())[0]), self._lease.holder.user
-        found = []
-        for worth in (rules.left_beside(user, default.owner), rules.left_to(user)):
-            sizes = {
+
+        def sizes_within(worth: float) -> dict[str, int]:
+            return {
                 uuid: rules.budget_within(worth / default.count, user, uuid, limit)
                 for uuid, limit in self._limits.items()
             }
-            found.append(self._deciding(sizes))
-        return found[0], found[1]
+
+        in_all = sizes_within(rules.left_beside(user, default.owner))
+        left = sizes_within(rules.left_to(user))
+        # A GPU that is reserved for the user is outside the limit, but helps only while it is free.
+        if own := rules.own_gpus(user).intersection(left):
+            rooms = accounting.rooms(machine.glance(own)[0])
+            for uuid in own.intersection(rooms):
+                left[uuid] = min(left[uuid], rooms[uuid].free // MiB * MiB)
+        return self._deciding(in_all), self._deciding(left)
 
     def _limit(self, room: Room) -> int:
         parents_use = room.outsiders if room.within else 0

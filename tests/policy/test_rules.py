@@ -106,6 +106,17 @@ def test_auto_and_its_retries_stay_within_the_limit(lab):
     assert 6 * GiB < lab.process()(IMPORT + new_job) < 8 * GiB
 
 
+def test_auto_takes_what_the_limit_leaves_while_its_users_reserved_gpu_is_taken(lab):
+    rule(lab, f"[limit]\ngpus = 0.5\n[[reserve]]\ngpus = [1]\nusers = ['{ME}']")
+    lab.command("run", "--mem", "auto", "--label", "first", "true")
+    lab.colleague()
+    lab.command("run", "--mem", "auto", "--timeout", 0, "true")
+    first, second = (job for job in lab.history() if job["kind"] == "run")
+    assert first["gpus"] == [1]
+    assert first["memory"] > 23 * GiB
+    assert (second["gpus"], second["memory"]) == ([0], 12 * GiB)
+
+
 @slow
 def test_a_low_job_borrows_a_reserved_gpu_and_comes_back_whatever_the_rules_say(lab):
     rule(lab, "[limit]\ngpus = 0\n" + NOT_FOR_ME)
