@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from ._executor.executor import Executor as Executor
     from ._explain import Cause as Cause, explain as explain
     from ._figures import Gpu as Gpu, Usage as Usage
+    from ._policy.report import (
+        PolicyStatus as PolicyStatus,
+        ReservationStatus as ReservationStatus,
+    )
     from ._session import Session as Session, acquire as acquire, current as current
     from ._status import (
         GpuStatus as GpuStatus,
@@ -40,6 +44,7 @@ _NAMES = {
     "._figures": "Gpu Usage",
     "._executor.executor": "Executor",
     "._status": "Status GpuStatus LeaseStatus Outsider WaiterStatus",
+    "._policy.report": "PolicyStatus ReservationStatus",
     "._status.reading": "status",
     "._explain": "explain Cause",
     ".errors": "GpuSessionError AcquireTimeoutError IncompatibleError InvalidRequestError "

@@ -11,8 +11,11 @@ from testbed.standin import Gpu, Machine
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
-# A suite that is started in the background ignores Ctrl-C, and its children would inherit that.
+# A suite that is started in the background ignores Ctrl-C, and under nohup a hang-up too. Its
+# children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-import socket
-import time
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .. import _attention
-from .._core import accounting, queue, reasons
 from .._core.durations import show_duration
-from .._core.house_rules import gives_way
-from .._core.model import Card, Holder, Lease, Process, Snapshot, Waiter
-from .._core.request import describe
 from .._core.sizes import show
-from .._core.text import Table, inert
-from .._gpu.machine import Machine
-from .._gpu.nvml import Unavailable
-from .._os import processes
-from .._os.native import system
-from .._policy.report import PolicyStatus, lines, report
-from .._store import jobs, line_file, queues, unstarted_tasks
-from .._store.database import Store
-from ..errors import GpuSessionError
+from .._core.text import Table
+from .._policy.report import PolicyStatus, lines
 
 
 @dataclass(frozen=True)

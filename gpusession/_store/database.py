@@ -164,7 +164,8 @@ class Store:
     def read(self, work: Callable[[Database], T]) -> T:
         """Returns the result of *work*. A store that was never written reads as an empty one."""
         with self.folder.errors():
-            if not self.exists():
+            # An empty file is about to get its tables. A reader that made them would be refused.
+            if not self.exists() or os.path.getsize(self._path) == 0:
                 return self._transact(":memory:", work, is_writing=True)
             self.folder.check_owner()
             return self._transact(self._path, work, is_writing=False)

@@ -18,6 +18,7 @@ def idle(lab):
     return {lease["label"] for lease in lab.leases() if lease["idle_seconds"] is not None}
 
 
+@pytest.mark.slow
 def test_a_forgotten_notebook_does_not_let_its_waiter_freeze_the_machine(build):
     lab = build(2)
     forgotten = lab.holder("'2GiB', devices=[0], label='old'", uses=GiB // 2, **SOON)

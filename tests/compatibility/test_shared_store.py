@@ -186,6 +186,7 @@ def test_the_releases_runner_runs_the_jobs_that_todays_code_has_queued(released,
     assert {job["state"] for job in today.history()} == {"done"}
 
 
+@pytest.mark.slow
 def test_each_submits_repeats_waits_for_and_cancels_in_one_store(released, today):
     lines = f"{counted(released, 'old')} | cat\nsleep 60\nsleep 60"
     old, running, waiting = released.submit("--label", LABEL, "--file", "-", stdin=lines)

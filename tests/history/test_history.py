@@ -246,3 +246,10 @@ def test_the_code_of_a_script_whose_main_makes_the_session(lab, ending, state, e
     script = "import sys, gpusession\ndef main(code):\n    gpusession.acquire()\n    return code\n"
     assert lab.run("-c", script + ending).returncode == exit
     assert fields(lab.history(), "state exit attempts") == [(state, exit, 1)]
+
+
+def test_a_store_that_is_just_being_created_reads_as_an_empty_one(lab):
+    lab.state.mkdir(0o700)
+    with contextlib.closing(sqlite3.connect(lab.state / "jobs.db", isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        assert lab.history() == []

@@ -39,6 +39,7 @@ def taught(build):
     return lab
 
 
+@pytest.mark.slow
 def test_run_follows_a_need_that_triples_and_then_falls(taught):
     said = run(taught, *JOB, 1).stderr
     assert said.count('mem="auto"') == 1

@@ -17,6 +17,7 @@ from .conftest import Job, finish, start_low
 RUN = sys.executable, "-m", "gpusession", "run"
 
 
+@pytest.mark.slow
 def test_a_burst_of_normal_jobs_costs_a_low_one_a_single_park(build):
     lab = build(parking=0.3, yama=True)
     id = start_low(lab, job := Job(lab))
@@ -80,6 +81,7 @@ def test_park_and_resume_by_hand(lab):
     ] * 4
 
 
+@pytest.mark.slow
 def test_it_goes_on_waiting_while_an_outsider_has_its_memory(lab):
     [id] = lab.submit("--mem", "4G", *(job := Job(lab, "job", 2000)).words)
     job.check_runs()

@@ -108,6 +108,7 @@ def test_run_under_a_shell_gets_no_hang_up_when_its_tracer_and_then_itself_are_k
     lab.command("cancel", 1)
 
 
+@pytest.mark.slow
 def test_what_it_uses_beyond_its_budget_is_kept_for_its_restore(lab):
     [id] = lab.submit("--mem", "1G", *(job := Job(lab, "job", 2000)).words)
     job.check_runs()
