@@ -48,6 +48,8 @@ class Sizer:
             sizes = (placement.nominal(room, floor) for room in self._rooms.values())
             self._floor = floor.nbytes or max(LEAST_BUDGET, min(sizes, default=0))
         self._estimate: Estimate | None = None
+        #: The peak of its latest success with the same arguments.
+        self._last_need = 0
         self._wanted = default.size
         self._takes_the_most = True
 
@@ -78,6 +80,9 @@ class Sizer:
         self._takes_the_most = estimate.whole or estimate.nbytes >= _NEARLY_ALL * self._most
         if self._floor > self._most:  # It is refused, as that size by itself would be.
             return default._replace(size=Size(nbytes=self._floor))
+        if self._most < self._last_need <= self._most_of_cards:
+            # Within its user's limit it would only run out of memory. So the limit holds it back.
+            return default._replace(size=Size(nbytes=self._last_need))
 
         least = estimate.least
         if estimate.whole:
@@ -116,6 +121,7 @@ class Sizer:
             else:
                 runs = Store(timeout=2).read(lambda db: memory_samples.of_job(db, self._identity))
                 known = sizing.estimate(*runs, most=self._most)
+                self._last_need = next((run.peak for run in runs[0] if run.outcome == "done"), 0)
         except (StoreError, TypeError) as error:
             why = f"its history cannot be read. {getattr(error, 'problem', error)}".rstrip(".")
             known = self._estimate or sizing.UNKNOWN._replace(why=why)

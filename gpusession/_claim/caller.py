@@ -30,6 +30,9 @@ class Caller:
         """Whether a grant would lie unused for now, so that others should be served first."""
         return False
 
+    def note_house_rule(self, why: str | None) -> None:
+        """Hear at each look which house rule keeps the request out, whatever other jobs do."""
+
     def identity(self, request: Request) -> Identity:
         """Identify the job by its program, its arguments and the function that called `acquire`."""
         folder = current_folder()

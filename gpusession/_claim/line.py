@@ -30,6 +30,8 @@ _RECHECK = 1.0
 _POLL = 0.05
 #: A dead holder's memory outlives its lock, so after any event the next looks come sooner.
 _SOON = 0.01
+#: The rules that hold a request back only until some job ends or rests.
+_PASSING_RULES = ("load", "working", "user_limit")
 _OWN_POOL = (
     "Other workers of this process's own pool hold the room. If their tasks do not already use "
     "`with gpusession.acquire(...)`, they will keep it for good. gpusession.Executor also frees "
@@ -117,7 +119,10 @@ class Line:
             brief = f"{names} will be parked for it"
             details.append(f"{brief}.")
         if me.is_held_back:
-            brief = reasons.rules_of(verdict.fits)
+            brief = reasons.rules_of(verdict.rooms, verdict.fits)
+        causes = {found.cause for found in verdict.fits.values()}
+        is_kept_out = me.is_held_back and causes.isdisjoint(_PASSING_RULES)
+        self._caller.note_house_rule(brief if is_kept_out else None)
         if _held_by_own_pool(verdict):
             details.append(_OWN_POOL)
             brief += f". {_OWN_POOL}"

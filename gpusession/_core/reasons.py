@@ -43,9 +43,13 @@ def explain(rooms: Mapping[str, Room], fits: Mapping[str, Fit], want: Want) -> l
     return explained
 
 
-def rules_of(fits: Mapping[str, Fit]) -> str:
-    """Say, each once, which rules keep a request waiting."""
-    return "; ".join(dict.fromkeys(found.detail for found in fits.values() if found.detail))
+def rules_of(rooms: Mapping[str, Room], fits: Mapping[str, Fit]) -> str:
+    """Say, each once and with its GPUs, which rules keep a request waiting."""
+    gpus: dict[str, list[str]] = {}
+    for uuid, found in fits.items():
+        if found.detail:
+            gpus.setdefault(found.detail, []).append(str(rooms[uuid].reading.card.index))
+    return "; ".join(f"GPU {','.join(indices)}: {detail}" for detail, indices in gpus.items())
 
 
 def reason(room: Room, cause: str, want: Want) -> Reason:

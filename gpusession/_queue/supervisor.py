@@ -50,13 +50,24 @@ def supervise(store: Store, queue: Queue, id: int, runner: int, turn: int) -> No
         return
     # After a failure of the store the job is still queued, and the runner will try again.
     with suppress(StoreError):
-        _Supervisor(store, queue, job).run(_OnBehalfOfRunner(runner, turn))
+        _Supervisor(store, queue, job).run(_OnBehalfOfRunner(store, job, runner, turn))
 
 
 class _OnBehalfOfRunner(Caller):
-    def __init__(self, pid: int, turn: int) -> None:
+    def __init__(self, store: Store, job: Job, pid: int, turn: int) -> None:
         super().__init__(Notice(silent=True))
-        self._pid, self.turn = pid, turn
+        self._store, self._key, self._pid, self.turn = store, job.key, pid, turn
+        self._rule: str | None = None
+
+    def note_house_rule(self, why: str | None) -> None:
+        """Puts it into the job's note, where `status`, `history` and `wait` find it."""
+        if why != self._rule:
+            key, note = self._key, f"{jobs.CANNOT_START} {why}." if why else None
+            with suppress(StoreError):
+                self._store.write(
+                    lambda db: transitions.set_note(db, key, note, if_in=State.QUEUED)
+                )
+                self._rule = why
 
     def is_stopped(self) -> bool:
         if os.getppid() != self._pid:  # The next runner will put its own supervisor in line.

@@ -228,6 +228,9 @@ def _waiter(waiter: Waiter, verdict: queue.Verdict | None) -> WaiterStatus:
     request = describe(waiter.want.awaited, waiter.want.count)
     if waiter.want.returning:
         request += " to come back"
+    held_back = None
+    if verdict and waiter.is_held_back:
+        held_back = reasons.rules_of(verdict.rooms, verdict.fits)
     return WaiterStatus(
         holder.pid,
         holder.user,
@@ -236,7 +239,7 @@ def _waiter(waiter: Waiter, verdict: queue.Verdict | None) -> WaiterStatus:
         age,
         waiter.stopped,
         _priority(waiter.want.low),
-        held_back=reasons.rules_of(verdict.fits) if verdict and waiter.is_held_back else None,
+        held_back=held_back,
     )
 
 

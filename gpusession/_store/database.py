@@ -112,16 +112,16 @@ _JSON = {
 class Database:
     """One open transaction. Only the modules of this package call its methods."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+    def __init__(self, cursor: sqlite3.Cursor) -> None:
+        self._cursor = cursor
 
     def execute(self, query: str, *values: object) -> list[Any]:
         """Returns the rows as tuples, just as they are stored."""
-        return self._connection.execute(query, values).fetchall()
+        return self._cursor.execute(query, values).fetchall()
 
     def select(self, query: str, *values: object) -> list[dict[str, Any]]:
         """Returns the rows by the names of their columns, with JSON decoded."""
-        cursor = self._connection.execute(query, values)
+        cursor = self._cursor.execute(query, values)
         names = [column[0] for column in cursor.description]
         rows = [dict(zip(names, row, strict=True)) for row in cursor]
         for name in _JSON.intersection(names):
@@ -138,12 +138,12 @@ class Database:
         """Returns the id of the new row."""
         placeholders = ", ".join("?" for _ in fields)
         query = f"INSERT INTO {table} ({', '.join(fields)}) VALUES ({placeholders})"
-        return self._connection.execute(query, _encoded(fields)).lastrowid or 0
+        return self._cursor.execute(query, _encoded(fields)).lastrowid or 0
 
     def update(self, table: str, fields: Mapping[str, object], where: str, *values: object) -> None:
         assignments = ", ".join(f"{name} = ?" for name in fields)
         query = f"UPDATE {table} SET {assignments} WHERE {where}"
-        self._connection.execute(query, [*_encoded(fields), *values])
+        self._cursor.execute(query, [*_encoded(fields), *values])
 
 
 class Store:
@@ -180,13 +180,16 @@ class Store:
 
     def _transact(self, path: str, work: Callable[[Database], T], *, is_writing: bool) -> T:
         sqlite = load_sqlite()
-        opened: list[sqlite3.Connection] = []
+        opened: list[sqlite3.Connection | sqlite3.Cursor] = []
         stop = DeferredStop()  # Stopped in here, we would hold up all of this user's jobs.
         try:
             try:
                 stop.begin()
-                opened.append(sqlite.connect(path, timeout=self._timeout, isolation_level=None))
-                db = Database(opened[0])
+                opened.append(
+                    connection := sqlite.connect(path, timeout=self._timeout, isolation_level=None)
+                )
+                opened.append(cursor := connection.cursor())
+                db = Database(cursor)
                 # To delete the journal at each commit is slow, and a power cut could undo it.
                 db.execute("PRAGMA journal_mode=PERSIST")
                 db.execute("PRAGMA journal_size_limit=262144")
@@ -267,7 +270,9 @@ def _encoded(fields: Mapping[str, object]) -> list[object]:
     ]
 
 
-def _close(opened: list[sqlite3.Connection], stop: DeferredStop) -> None:
-    for connection in opened:
-        connection.close()
+def _close(opened: list[sqlite3.Connection | sqlite3.Cursor], stop: DeferredStop) -> None:
+    """Closes the cursor first. If Ctrl-C has left it amid its rows, it keeps the file locked."""
+    while opened:
+        opened[-1].close()
+        opened.pop()
     stop.end()

@@ -215,7 +215,7 @@ def unpause(db: Database, key: JobKey, now: float) -> None:
         _change(db, job, {"paused": None, "note": None})
 
 
-def set_note(db: Database, key: JobKey, note: str, *, if_in: State) -> None:
+def set_note(db: Database, key: JobKey, note: str | None, *, if_in: State) -> None:
     job = jobs.get(db, key)
     if job is not None and job.state is if_in:
         _change(db, job, {"note": note})

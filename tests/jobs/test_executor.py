@@ -379,11 +379,11 @@ def test_the_workers_of_a_stopped_sweep_are_passed(build):
 STOP_AT_THE_GRANT = """
 import signal
 from gpusession._executor.dispatcher import Dispatcher
-begin_running = Dispatcher._begin_running
+begin_running = Dispatcher._start_attempt
 def stop_first(*args):
     signal.raise_signal(signal.SIGSTOP)
     begin_running(*args)
-Dispatcher._begin_running = stop_first
+Dispatcher._start_attempt = stop_first
 """
 
 

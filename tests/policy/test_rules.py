@@ -34,7 +34,7 @@ def test_a_user_at_the_limit_waits_is_told_why_and_follows_a_change(lab):
     waiter = lab.waiter("0.5")
     assert f"the house rules allow {ME} 1 GPU, and {ME} holds 1 GPU" in waiter.said
     screen = " ".join(lab.command("status").stdout.split())
-    assert "held back: the house rules allow" in screen
+    assert "held back: GPU 0,1: the house rules allow" in screen
     assert "Each user may hold 1 GPU." in screen
     rule(lab, f"[limit]\ngpus = 1\nusers = {{ {ME} = 1.5 }}")
     waiter.result(30)
@@ -86,6 +86,7 @@ def test_a_queued_job_beneath_which_the_limit_is_lowered_waits_and_holds_up_no_o
     holder.kill()
     eventually(lambda: lab.states()[low] == "done")
     assert "no end set" in lab.status()["queue"][0]["held_back"]
+    assert f"Job {large[0]} cannot start yet. GPU 0,1: the house" in lab.command("history").stderr
     waits_for = [job["waits_for"] for job in lab.history("--queued")]
     assert waits_for == ["a rule: see status", f"job {large[0]} to start"]
     rule(lab, "")
@@ -188,3 +189,11 @@ def test_the_user_who_holds_least_gets_the_next_free_gpu(build):
     holders[1].kill()
     assert newcomer.result() == 1
     assert not greedy.done()
+
+
+@slow
+def test_auto_is_not_squeezed_below_what_it_is_known_to_need(lab):
+    rule(lab, "")
+    assert lab.command("run", "--mem", "auto", *JOB, 15).returncode == 0
+    rule(lab, "[limit]\ngpus = 0.5")
+    assert "Your limit" in lab.command("run", "--mem", "auto", *JOB, 15).stderr
