@@ -379,10 +379,11 @@ def test_the_workers_of_a_stopped_sweep_are_passed(build):
 STOP_AT_THE_GRANT = """
 import signal
 from gpusession._executor.dispatcher import Dispatcher
-begin_running = Dispatcher._start_attempt
+start_attempt = Dispatcher._start_attempt
 def stop_first(*args):
+    Dispatcher._start_attempt = start_attempt
     signal.raise_signal(signal.SIGSTOP)
-    begin_running(*args)
+    start_attempt(*args)
 Dispatcher._start_attempt = stop_first
 """
 
