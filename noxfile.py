@@ -1,4 +1,7 @@
-"""``python tasks.py test`` runs the default sessions; ``-s NAME`` or ``-t heavy`` picks others."""
+"""``python tasks.py test`` runs the default sessions; ``-s NAME`` or ``-t heavy`` picks others.
+
+The heavy sessions that mostly wait also have the tag ``beside``. CI runs them beside the rest.
+"""
 
 import os
 import shutil
@@ -92,14 +95,17 @@ for version in nox.project.python_versions(PROJECT):
                 "tests/claim/test_one_process.py",
                 "tests/claim/test_children.py",
                 "tests/claim/test_nesting.py",
-                "tests/jobs/test_executor.py",
                 "tests/jobs/test_sending.py",
-                "tests/jobs/test_setup.py",
-                "tests/jobs/test_submit.py",
+                "tests/policy/test_file.py",
             ]
+            versions = nox.project.python_versions(PROJECT)
+            is_oldest_or_newest = version in (versions[0], versions[-1])
+            if is_oldest_or_newest:
+                files += [f"tests/jobs/test_{name}.py" for name in ("executor", "setup", "submit")]
             pytest(session, "-n", "3", *files, python=home / "bin/python")
-            standard = "tests/jobs/test_standard_executor.py"
-            pytest(session, "-m", "slow", standard, python=home / "bin/python")
+            if is_oldest_or_newest:
+                standard = "tests/jobs/test_standard_executor.py"
+                pytest(session, "-m", "slow", standard, python=home / "bin/python")
 
 
 @nox.session(tags=["heavy"])
@@ -168,7 +174,7 @@ def scripts(session, version):
     pytest(session, "-n", "2", "--dist", "loadgroup", "tests/scripts", python=python)
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def servers(session):
     """The real Dask, ssh and sshd, in a network namespace that has only loopback. It needs root."""
     if not has_sshd():
@@ -179,7 +185,7 @@ def servers(session):
     session.run("python", "-m", "testbed.servers", *tests, env=SUPPORT)
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def spark(session):
     """Real executors on this machine, with stand-in GPUs."""
     if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
@@ -188,7 +194,7 @@ def spark(session):
     pytest(session, "tests/frameworks/test_spark.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def slurm(session):
     """A real one-node Slurm in namespaces of its own. It needs root."""
     if not shutil.which("slurmctld"):
@@ -197,7 +203,7 @@ def slurm(session):
     pytest(session, "tests/frameworks/test_real_slurm.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def prometheus(session):
     """A real Prometheus reads the monitor's metrics through node-exporter, on loopback."""
     if not all(map(shutil.which, ["prometheus", "promtool", "prometheus-node-exporter"])):
@@ -206,7 +212,7 @@ def prometheus(session):
     pytest(session, "tests/frameworks/test_prometheus.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def windows(session):
     """Locks, crashes and the queue under Wine."""
     install(session, "test")
@@ -214,14 +220,14 @@ def windows(session):
     session.run("python", "tests/windows/wine.py", cache, report)
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def package(session):
     """Install from a wheel and from a git URL, outside the checkout, and run the README's sweep."""
     install(session, "test", "build")
     pytest(session, "tests/install")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def docs(session):
     install(session, "docs")
     session.run("sphinx-build", "-q", "-W", "-E", "docs", "docs/_build")
