@@ -273,7 +273,7 @@ for number in range(20):
     pool.submit(print, "x" * number, {{"data": large, "seed": number}})
 tracemalloc.get_traced_memory()[0]
 """)
-        < 1.3 * 2**23
+        < 1.9 * 2**23  # That is less than two copies. The executor's thread allocates meanwhile.
     )
 
 
