@@ -133,7 +133,6 @@ class Runner:
         """Brings the line up to date, and returns whether there is work left."""
         self._reap()
         notice_lost(self._store)
-        orphans.unpause(self._store)
         survey = self._store.read(self._survey)
         while survey.hopeless:
             self._end_hopeless(survey.hopeless)
@@ -159,6 +158,7 @@ class Runner:
             os.kill(pid, supervisor.WITHDRAW)
         self._publish_line()
         self._notifiers.start(survey.to_notify)
+        orphans.unpause(self._store)  # It comes last, so that the next job does not wait for it.
         return survey.has_work
 
     def _publish_line(self) -> None:

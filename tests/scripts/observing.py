@@ -23,6 +23,8 @@ def output_of(text, folder):
     text = _CURSOR_MOVE.sub("", text.replace(str(folder), "FOLDER"))
     bars = {(name, count) for name, percent, count in _BAR.findall(text) if percent == "100"}
     text = _OUR_MESSAGE.sub("", _BAR.sub("", text))
+    # Where Slurm is installed, Lightning quotes the command line, to which Hydra's options belong.
+    text = re.sub(r"(like so: srun) .*", r"\1", text)
     return Output([line for line in _TIMES.sub("TIME", text).splitlines() if line.strip()], bars)
 
 
