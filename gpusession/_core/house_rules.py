@@ -39,7 +39,12 @@ class Rules:
 
     def __init__(self, policy: Policy, snapshot: Snapshot) -> None:
         self._policy, self._now, self._waiters = policy, snapshot.now, snapshot.waiters
-        self._cards = {card.uuid: card for card in snapshot.cards}
+        self._own_gpus: dict[str, set[str]] = {}
+        for reservation in policy.reservations:
+            if reservation.start <= self._now < reservation.end:
+                uuids = {card.uuid for card in snapshot.cards if covers(reservation, card)}
+                for user in reservation.users:
+                    self._own_gpus.setdefault(user, set()).update(uuids)
         self._worth = Worth(snapshot.cards)
         self._leases = {lease.id: lease for lease in self._worth.counted(snapshot.leases)}
 
@@ -52,8 +57,7 @@ class Rules:
 
     def own_gpus(self, user: str) -> set[str]:
         """Returns the GPUs that are reserved for this user now."""
-        own = [r for r in self._in_force() if user in r.users]
-        return {uuid for uuid, card in self._cards.items() if any(covers(r, card) for r in own)}
+        return self._own_gpus.get(user, set())
 
     def left_to(self, user: str, replaces: str | None = None) -> float:
         """Returns how many more GPUs' worth this user may have."""
@@ -113,9 +117,6 @@ class Rules:
             detail = f"{rule}, of which {round(staying, 2):g} cannot end before this is served"
             return Fit(cause=BEHIND_OWN_LEASE, detail=detail)
         return Fit(cause="user_limit", detail=f"{rule}, and {user} holds {show_gpus(limit - left)}")
-
-    def _in_force(self) -> list[Reservation]:
-        return [r for r in self._policy.reservations if r.start <= self._now < r.end]
 
     def _reservation_bar(self, waiter: Waiter, card: Card) -> Fit | None:
         want, user = waiter.want, waiter.holder.user

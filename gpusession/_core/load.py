@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from .accounting import Room, rooms
 from .model import Lease, Load, Process, Reading, Snapshot, Want
-from .placement import Fit, fit
+from .placement import Fit, lets_in
 from .reasons import who
 
 #: Jobs whose loads add up to no more than this hardly slow each other.
@@ -118,10 +118,7 @@ def is_in_a_waiters_way(snapshot: Snapshot, lease: Lease) -> bool:
         cases = (room, without), (room.keeping([lease.id]), without.keeping(()))
         for waiter in waiters:
             is_wanted = uuid in lease.parts and uuid in waiter.open_gpus
-            if is_wanted and any(
-                fit(full, waiter.want).cause and not fit(freed, waiter.want).cause
-                for full, freed in cases
-            ):
+            if is_wanted and any(lets_in(waiter.want, full, freed) for full, freed in cases):
                 return True
     return False
 

@@ -152,6 +152,11 @@ def _is_in_use(tenant: Tenant) -> bool:
     return not (tenant.lasting or tenant.lease.idle_since is not None or is_idle_context(tenant))
 
 
+def lets_in(want: Want, full: Room, freed: Room) -> bool:
+    """Whether the request fits a room once it is freed, and does not while it is full."""
+    return bool(fit(full, want).cause) and not fit(freed, want).cause
+
+
 def shrinks(room: Room, want: Want) -> bool:
     """Whether the asker has this much already. Giving memory back never has to wait."""
     if want.replaces is None or want.size.whole:

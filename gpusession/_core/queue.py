@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .accounting import Room, Tenant, rooms, unattributed
 from .giving_way import to_park
 from .model import Lease, Part, Snapshot, Waiter, Want
-from .placement import FINAL, Distance, Fit, choose, fit, shrinks, tightest
+from .placement import FINAL, Distance, Fit, choose, fit, lets_in, shrinks, tightest
 from .sizes import Size
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def decide(snapshot: Snapshot, distance: Distance) -> dict[str, Verdict]:
     """Return a verdict for each waiter that is not stopped. All its grants can be made together."""
     claims = {lease.id for lease in snapshot.leases if not lease.released}
     lines: dict[str | None, list[Waiter]] = {}
-    for waiter in sorted(snapshot.waiters, key=_place):
+    for waiter in sorted(snapshot.waiters, key=line_order):
         if not waiter.stopped:
             parent = waiter.want.parent
             lines.setdefault(parent if parent in claims else None, []).append(waiter)
@@ -77,8 +77,7 @@ def kept_out_by(
 
     def opens(room: Room, want: Want) -> bool:
         busy = room.with_tenants(t for t in room.tenants if t.lease.idle_since is None)
-        cases = (room, busy), (room.keeping(()), busy.keeping(()))
-        return any(fit(full, want).cause and not fit(freed, want).cause for full, freed in cases)
+        return lets_in(want, room, busy) or lets_in(want, room.keeping(()), busy.keeping(()))
 
     own = {uuid: r for uuid, r in rooms.items() if any(t.lease.id == lease_id for t in r.tenants)}
     outside = (w for w in waiters if not w.stopped and not w.want.parent)
@@ -96,7 +95,7 @@ def sent_back(waiters: Iterable[Waiter], served: Waiter) -> list[Waiter]:
 def expected_order(waiters: Iterable[Waiter]) -> list[Waiter]:
     """Sort the waiters as they will be served, if each is served when its turn comes."""
     turns: dict[tuple[int, bool], list[Waiter]] = {}
-    for waiter in sorted(waiters, key=_place):
+    for waiter in sorted(waiters, key=line_order):
         turns.setdefault((waiter.holder.uid, waiter.want.low), []).append(waiter)
     rounds = max(map(len, turns.values()), default=0)
     order = [line[n] for n in range(rounds) for line in turns.values() if n < len(line)]
@@ -129,7 +128,7 @@ def lookouts(waiters: Iterable[Waiter]) -> list[Waiter]:
     return found
 
 
-def _place(waiter: Waiter) -> tuple[bool, int, int, str]:
+def line_order(waiter: Waiter) -> tuple[bool, int, int, str]:
     return waiter.want.low, waiter.turn, waiter.arrival, waiter.id
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from .model import Snapshot, Waiter
+from .queue import line_order
 from .worth import Worth
 
 #: Seconds for which a waiter can be passed because its user holds more than another.
@@ -22,7 +23,7 @@ def new_turns(snapshot: Snapshot, latest: int) -> dict[str, int]:
     for low in (False, True):
         line = [
             waiter
-            for waiter in sorted(snapshot.waiters, key=_place)
+            for waiter in sorted(snapshot.waiters, key=line_order)
             if waiter.want.low == low
             and not (waiter.stopped or waiter.is_held_back or waiter.want.parent)
         ]
@@ -67,7 +68,7 @@ def _moved_forward(wanted: Sequence[Waiter]) -> dict[str, int] | None:
     """Reaches this order with few changes. It returns None if a turn would precede its arrival."""
     turns, following = {}, wanted[-1]
     for waiter in reversed(wanted[:-1]):
-        if _place(waiter) > _place(following):
+        if line_order(waiter) > line_order(following):
             waiter = waiter._replace(turn=following.turn - _STEP)
             if waiter.turn < waiter.arrival:
                 return None
@@ -79,10 +80,6 @@ def _moved_forward(wanted: Sequence[Waiter]) -> dict[str, int] | None:
 def _sent_back(wanted: Sequence[Waiter], latest: int) -> dict[str, int]:
     """Those at the front that are in the right order among themselves stay where they are."""
     for number in range(1, len(wanted)):
-        if _place(wanted[number]) < _place(wanted[number - 1]):
+        if line_order(wanted[number]) < line_order(wanted[number - 1]):
             return {waiter.id: latest + _STEP * n for n, waiter in enumerate(wanted[number:])}
     return {}
-
-
-def _place(waiter: Waiter) -> tuple[int, int, str]:
-    return waiter.turn, waiter.arrival, waiter.id

@@ -80,15 +80,13 @@ def of_lease(machine: Machine, lease: Lease, *, mps: bool, traced: bool = True) 
 
 def check_processes(pids: Sequence[int]) -> None:
     """Raises if these processes, which use the GPU, cannot be parked."""
-    check_pause(pids)
+    _check_none_is_stopped(pids)
     check_sharing(pids)
 
 
 def check_pause(pids: Sequence[int]) -> None:
     """Raises if these processes, which use the GPU, cannot be locked together."""
-    for pid in pids:
-        if processes.stat(pid).stopped:
-            raise CannotPark(f"its process {pid} is stopped")
+    _check_none_is_stopped(pids)
     if len(pids) > 1:  # Where they share memory, the lock of one hangs on that of another.
         check_sharing(pids)
 
@@ -119,6 +117,12 @@ def check_ram(pid: int, moving: int, moved_by_others: int) -> None:
                 )
     except (OSError, KeyError, ValueError) as error:
         raise CannotPark(f"the free RAM cannot be read ({error})") from error
+
+
+def _check_none_is_stopped(pids: Sequence[int]) -> None:
+    for pid in pids:
+        if processes.stat(pid).stopped:
+            raise CannotPark(f"its process {pid} is stopped")
 
 
 def _ptrace_scope() -> int:
