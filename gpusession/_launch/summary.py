@@ -18,18 +18,23 @@ def describe_use(session: Session, grant: Grant, *, failed: bool, out_of_memory:
     if lease.watchdog.strayed_to is not None:
         gpus += f" (it strayed to GPU {lease.watchdog.strayed_to})"
     if need is None:
-        return f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
-    if need == 0:
-        return f"no use of {gpus} was seen"
+        peak = f"peak memory unknown on {gpus}: {usage.note or 'NVML did not attribute it'}"
+    elif need == 0:
+        peak = f"no use of {gpus} was seen"
+    else:
+        peak = f"peak {show(need)} of {show(budget)} on {gpus}"
     most = min(reading.capacity for reading in lease.readings)
-    peak, held = f"peak {show(need)} of {show(budget)} on {gpus}", usage.peak or need
+    held = usage.peak or need or 0
     over = ", over the budget" if held > budget else ""
     if grant.claim.request.auto:
         return peak + over
-    if out_of_memory and held <= budget - allowance(budget):  # One large allocation was refused.
+    # One large allocation was refused. If it was the first, the job may have ended unseen.
+    if out_of_memory and held <= budget - allowance(budget):
         if budget > most - 2 * GiB:
             return f"{peak}, but it ran out of memory with all that the card has"
         return f"{peak}, but it ran out of memory; {_advice(1.5 * budget, most)}"
+    if not need:
+        return peak
     if failed and budget - allowance(budget) < held <= budget:
         if budget > most - 2 * GiB:
             return f"{peak}, which is all that the card has"

@@ -59,6 +59,19 @@ def test_the_last_line_gives_the_peak_and_what_to_ask_for(build):
     assert "peak memory unknown" in blind.stderr
 
 
+def test_a_job_that_runs_out_of_memory_unseen_is_told_what_to_ask_for(build):
+    advice = ", but it ran out of memory; ask for --mem 6G\n"
+    fail = "raise capped.OutOfMemoryError(capped.MESSAGE.format(10, 3))"
+    at_once = python(f"from testbed import capped; {fail}")
+    done = build(1).command("run", "--mem", "4G", *at_once)
+    assert done.stderr.endswith(f"; no use of GPU 0 was seen{advice}")
+
+    later = python(f"from testbed import capped; capped.need(1, seconds=1); {fail}")
+    blind = build(1, pids="hidden").command("run", "--mem", "4G", *later)
+    assert "peak memory unknown" in blind.stderr
+    assert blind.stderr.endswith(advice)
+
+
 def test_a_signal_arrives_once_whether_sent_to_the_wrapper_or_the_group(build):
     job = build(1).process(prefix=(*RUN, "--"))
     job(COUNT_SIGNALS)
