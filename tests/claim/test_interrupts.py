@@ -47,13 +47,14 @@ def catching(work):
 
 def traces():
     threads.pause_all()  # The upkeep opens files of its own for a moment.
+    now = status()
     found = {
         "environment": dict(os.environ),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "hooks": len(sys.meta_path),
         "Ctrl-Z": signal.getsignal(signal.SIGTSTP),
-        "leases": [lease.pid for lease in status().gpus[0].leases],
-        "queue": status().queue,
+        "leases": [lease.pid for lease in now.gpus[0].leases],
+        "queue": now.queue,
     }
     threads.resume_all()
     return found
@@ -105,26 +106,27 @@ CASES = {
     [*((case, False) for case in CASES), ("a claim", True), ("a release", True)],
 )
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_at_every_line(build, case, cuda_started):
     lab = build(1)
     lab.holder("0.5")
     prepare, work = CASES[case]
     job = lab.process()
     job(TRIAL + f"if {cuda_started}: acquire(0.25); cuda.context(); current().release()")
-    assert (
-        job(f"""
+    numbers = job(f"""
         for _ in range(2):  # The first time, it also imports and fills caches.
             {prepare}; numbers = lines_of(lambda: {work}); current() and current().release()
-        before, interrupts = traces(), 0
-        for number in numbers:
-            {prepare}
-            error = interrupted_at(number, lambda: {work})
-            check(before, error)
-            interrupts += error is not None
-        interrupts
+        before = traces()
+        numbers
     """)
-        > 100
-    )
+    # One call for each line, so that the puppet's patience does not limit how many there are.
+    trial = f"""
+        {prepare}
+        error = interrupted_at({{}}, lambda: {work})
+        check(before, error)
+        error is not None
+    """
+    assert sum(job(trial.format(number)) for number in numbers) > 100
 
 
 @pytest.mark.slow

@@ -272,7 +272,10 @@ pointer = cuda.alloc(500 * MiB)
 def test_a_notebook_is_parked_afterwards_and_comes_back_for_its_next_cell(lab, upgraded):
     with contextlib.closing(Kernel(lab)) as kernel:
         assert "error" not in kernel.run(NOTEBOOK)
-        eventually(lambda: lab.history() and lab.leases()[0]["can_park"])
+        # The release's `history` fails if it reads the store while that is still an empty file.
+        store = lab.state / "jobs.db"
+        eventually(lambda: store.exists() and store.stat().st_size and lab.states())
+        eventually(lambda: lab.leases()[0]["can_park"])
         upgraded()
         urgent = lab.colleague("timeout=30")
         assert lab.machine.used(0) == 0
