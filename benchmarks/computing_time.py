@@ -2,10 +2,12 @@
 
 python benchmarks/computing_time.py [PART ...]
 
-The parts are low, colleague, sweeps and step. They take about 2, 7, 15 and 1 minutes.
+The parts are low, colleague, step, and the sweeps heavy, small and short. The heavy sweep takes
+about 11 minutes, colleague 6, and each of the others 3 or less.
 """
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -17,7 +19,9 @@ from testbed.timing import RELEASES, TODAY, installed_versions, lab_on_first_gpu
 LOADS = sys.executable, str(Path(__file__).absolute().with_name("loads.py"))
 RUN = sys.executable, "-m", "gpusession", "run"
 #: The kind and the steps of each sweep's jobs. Alone, they take about 20, 10 and 9 seconds.
-SWEEPS = {"heavy": ("heavy", 700), "small": ("small", 8000), "short heavy": ("heavy", 130)}
+SWEEPS = {"heavy": ("heavy", 700), "small": ("small", 8000), "short": ("heavy", 130)}
+#: The values of --max-running that "auto" is compared with.
+BY_HAND = {"heavy": (3, 10), "small": (5, 10), "short": (5, 10)}
 
 
 class Job:
@@ -89,18 +93,15 @@ def two_light_jobs(lab, version):
     report(f"{version}: a small low job beside a small job", f"{share:.0%} of its speed")
 
 
-def sweep(lab, name, *options):
-    """Returns the Unix times of its start, its first result and its end."""
+def submit_ten(lab, name, *options):
     kind, steps = SWEEPS[name]
-    start, line = time.time(), f"{' '.join(LOADS)} {kind} {steps}\n"
-    ids = lab.submit("--label", name, *options, "--file", "-", stdin=line * 10)
-    assert lab.command("wait", timeout=900).returncode == 0
-    ends = [job["ended"] for job in lab.history() if job["id"] in ids]
-    return start, min(ends), max(ends)
+    lines = f"{' '.join(LOADS)} {kind} {steps}\n" * 10
+    return lab.submit("--label", name, *options, "--file", "-", stdin=lines)
 
 
 def run_once(lab, name):
-    assert lab.command("run", "--label", name, *LOADS, *SWEEPS[name]).returncode == 0
+    done = lab.command("run", "--mem", "6G", "--label", name, *LOADS, *SWEEPS[name])
+    assert done.returncode == 0, done.stderr
 
 
 def beside_a_sweep(lab, version):
@@ -110,30 +111,34 @@ def beside_a_sweep(lab, version):
     for history in ("no history", "a history"):
         with colleague.working() as start:
             time.sleep(3)
-            line = f"{' '.join(LOADS)} heavy 700\n"
-            lab.submit("--label", "heavy", "--mem", "auto", "--file", "-", stdin=line * 10)
+            ids = submit_ten(lab, "heavy", "--mem", "auto")
             # The whole sweep takes minutes. Its first jobs show how it is packed.
-            time.sleep(75)
+            time.sleep(60)
             share = colleague.speed(start + 3, time.time()) / alone
+            started = sum(job["id"] in ids and bool(job["started"]) for job in lab.history())
             lab.command("cancel", "--all")
-        report(f"{version}: a colleague beside a sweep with {history}", f"{share:.0%} of its speed")
+        report(
+            f"{version}: a colleague beside a sweep with {history}",
+            f"{share:.0%} of its speed; {started} of the sweep's jobs had started",
+        )
         if history == "no history":
             run_once(lab, "heavy")
 
 
-def sweeps(lab, version):
-    for name in SWEEPS:
-        run_once(lab, name)
-        ways = {"auto": ("--mem", "auto")}
-        if version == TODAY:
-            by_hand = (2, 10) if name == "heavy" else (5, 10)
-            ways |= {f"{n} at a time": ("--mem", "6G", "--max-running", n) for n in by_hand}
-        for way, options in ways.items():
-            start, first, last = sweep(lab, name, *options)
-            report(
-                f"{version}: ten {name} jobs, {way}",
-                f"the first ended after {first - start:.0f} s, the last after {last - start:.0f} s",
-            )
+def sweep_each_way(name, lab, version):
+    run_once(lab, name)
+    ways = {"auto": ("--mem", "auto")}
+    if version == TODAY:
+        ways |= {f"{n} at a time": ("--mem", "6G", "--max-running", n) for n in BY_HAND[name]}
+    for way, options in ways.items():
+        start = time.time()
+        ids = submit_ten(lab, name, *options)
+        assert lab.command("wait", timeout=900).returncode == 0
+        ends = [job["ended"] - start for job in lab.history() if job["id"] in ids]
+        report(
+            f"{version}: ten {name} jobs, {way}",
+            f"the first ended after {min(ends):.1f} s, the last after {max(ends):.1f} s",
+        )
 
 
 def cost_of_a_step(lab, version):
@@ -161,7 +166,7 @@ def cost_of_a_step(lab, version):
 PARTS = {
     "low": [beside_a_low_job, two_light_jobs],
     "colleague": [beside_a_sweep],
-    "sweeps": [sweeps],
+    **{name: [functools.partial(sweep_each_way, name)] for name in SWEEPS},
     "step": [cost_of_a_step],
 }
 

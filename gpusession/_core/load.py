@@ -49,6 +49,8 @@ class LoadMeter:
             return expected
         if expected is None:
             return measured._replace(seconds=None)  # How long it will go on is not known.
+        if measured.seconds is None and expected.seconds is not None:
+            return expected.updated_by(measured)
         return Load(max(expected.share, measured.share), measured.while_working, expected.seconds)
 
 
@@ -73,7 +75,7 @@ def bar(room: Room, want: Want, uid: int, now: float) -> Fit | None:
         own = [lease for lease in own if want.low or not lease.low]
         others = (lease for lease in leases if _uid(lease) != uid and lease.low <= want.low)
         is_shared = has_unlisted_work or any(lease.working for lease in others)
-        if _is_full(own, now, is_shared=is_shared):
+        if _is_full(own, want.load, now, is_shared=is_shared):
             jobs = "job has" if len(own) == 1 else "jobs have"
             detail = f'your {len(own)} "auto" {jobs} enough work for it, and more would be slower'
             return Fit(cause="load", detail=detail)
@@ -123,12 +125,14 @@ def is_in_a_waiters_way(snapshot: Snapshot, lease: Lease) -> bool:
     return False
 
 
-def _is_full(own: Sequence[Lease], now: float, *, is_shared: bool) -> bool:
+def _is_full(own: Sequence[Lease], wanted: Load | None, now: float, *, is_shared: bool) -> bool:
     unknown = 1 if is_shared else 0
     total = sum(lease.load.share if lease.load else unknown for lease in own)
+    if is_shared:  # The colleague would pay for any overlap.
+        return total >= _FULL or total + (wanted.share if wanted else unknown) > 1
     if total < _FULL:
         return False
-    if is_shared or total >= _FULL_WITH_OVERLAP:
+    if total >= _FULL_WITH_OVERLAP:
         return True
     # If each job's work began at its grant and they took turns, they would be done by this time. In
     # truth all of that comes one start-up later, which is just what the next job needs.

@@ -115,6 +115,16 @@ class Load(NamedTuple):
     #: How long such a run takes, if that is known.
     seconds: float | None
 
+    def updated_by(self, partial: "Load") -> "Load":
+        """Returns this load of a whole run, raised if a part of a run has shown harder work.
+
+        A part tells how hard the job works, but not in how much of its time it does.
+        """
+        least = 0.01  # A load below this has been rounded to zero.
+        growth = max(1, partial.while_working / max(self.while_working, least))
+        share = min(1, max(self.share, least) * growth)
+        return Load(round(share, 2), partial.while_working, self.seconds)
+
 
 class Limit(NamedTuple):
     """The most that a scheduler allows on one GPU."""

@@ -51,10 +51,19 @@ def load_of(db: Database, identity: Identity) -> Load | None:
     """Returns the highest of the job's latest loads, with these very arguments if there is one."""
     if not db.has_column("runs", "load_figures"):
         return None
+    latest = _highest_load(db, identity, "load_figures IS NOT NULL")
+    if latest is None or latest.seconds is not None:
+        return latest
+    # Most runs of a sweep are alone only in part. They must not hide what a whole run has shown.
+    whole = _highest_load(db, identity, "load_figures NOT LIKE '%null]'")
+    return whole.updated_by(latest) if whole else latest
+
+
+def _highest_load(db: Database, identity: Identity, condition: str) -> Load | None:
     job, arguments = _hashes(identity)
     for column, value, recent in (("arguments", arguments, RECENT_SAME), ("job", job, RECENT_ANY)):
         query = (
-            f"SELECT load_figures FROM runs WHERE {column} = ? AND load_figures IS NOT NULL "
+            f"SELECT load_figures FROM runs WHERE {column} = ? AND {condition} "
             "AND outcome != 'out_of_memory' ORDER BY id DESC LIMIT ?"
         )
         loads = [Load(*row["load_figures"]) for row in db.select(query, value, recent)]

@@ -61,6 +61,18 @@ def test_a_load_is_taken_over_the_whole_run():
     assert meter.load() == SHORT
 
 
+@pytest.mark.parametrize(("now", "published"), [(0.4, 0.2), (0.5, 0.2), (1, 0.4)])
+def test_a_run_that_is_alone_only_in_part_raises_a_load_only_by_working_harder(now, published):
+    meter = LoadMeter()
+    for is_alone in (False, False, True, True):
+        meter.add(1, now, is_alone=is_alone)
+    assert meter.combined_with(Load(0.2, 0.5, 20)) == Load(published, now, 20)
+
+
+def test_a_load_that_was_rounded_to_zero_can_be_raised():
+    assert Load(0, 0, 20).updated_by(Load(0.9, 0.9, None)) == Load(0.9, 0.9, 20)
+
+
 @pytest.mark.parametrize(("expected", "at_once"), [(HEAVY, 1), (SHORT, 3), (LIGHT, 10), (None, 10)])
 def test_how_many_of_a_sweep_start_on_an_empty_card(expected, at_once):
     assert len(grants([], auto(expected), how_many=10)) == at_once
@@ -70,6 +82,12 @@ def test_an_unknown_load_counts_in_full_where_another_user_works():
     assert len(grants([lease("x", user=2, working=True)], auto(None), how_many=10)) == 1
     assert len(grants([lease("x", user=2, working=False)], auto(None), how_many=10)) == 10
     assert len(grants([], auto(None)._replace(seen_working=("a",)), how_many=10)) == 1
+
+
+@pytest.mark.parametrize(("share", "at_once"), [(1, 1), (0.64, 1), (0.45, 2), (0.27, 3), (0.09, 8)])
+def test_beside_a_colleague_a_sweep_stays_within_one_gpus_worth(share, at_once):
+    colleague = lease("x", user=2, working=True)
+    assert len(grants([colleague], auto(Load(share, 1, 20)), how_many=10)) == at_once
 
 
 def test_the_next_job_starts_early_unless_a_colleague_would_pay_for_that():
