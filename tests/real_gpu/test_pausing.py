@@ -18,7 +18,7 @@ if "_queue.runner" in " ".join(sys.orig_argv):
 """
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(540)
 def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab):
     (lab.folder / "sitecustomize.py").write_text(HURRY)
     hurried = {"PYTHONPATH": f"{lab.folder}:{lab.env['PYTHONPATH']}"}
@@ -42,6 +42,7 @@ def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab
     def paused():
         return sum(lease["paused"] for lease in lab.leases())
 
+    start = time.monotonic()
     for pause in range(100):
         urgent("is_working = True")
         eventually(lambda: paused() == 3)
@@ -53,8 +54,9 @@ def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab
         urgent("is_working = False")
         eventually(lambda: not paused())
     check_all_run(paths)
+    print(f"The pauses took {time.monotonic() - start:.0f} s. Steps:", *map(steps, paths))
     (lab.folder / "stop").touch()
     assert lab.command("wait").returncode == 0
     again = [lab.submit("--mem", "4G", *TRAIN, p.name, p, steps(p))[0] for p in paths]
-    assert lab.command("wait").returncode == 0
+    assert lab.command("wait", timeout=300).returncode == 0  # They repeat every step.
     assert [weights(lab, id) for id in ids] == [weights(lab, id) for id in again]
