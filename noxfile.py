@@ -1,6 +1,7 @@
 """``python tasks.py test`` runs the default sessions; ``-s NAME`` or ``-t heavy`` picks others.
 
-The heavy sessions that mostly wait also have the tag ``beside``. CI runs them beside the rest.
+The heavy sessions that mostly wait or install also have the tag ``beside``. CI runs them beside the
+rest.
 """
 
 import os
@@ -25,6 +26,8 @@ SUPPORT = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, ["support", "."]))
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 NEWEST_PYTHON = nox.project.python_versions(PROJECT)[-1]
 TORCH = "torch==2.14.1"
+#: For the large frameworks. Compiling all their modules takes minutes, and few are ever imported.
+NO_COMPILE = "--no-compile"
 OLD_STACKS = {
     "2.7": ["tensorflow-gpu==1.15.0", "protobuf<3.18", "grpcio==1.39.0", "Theano==1.0.5"],
     "3.7": ["tensorflow-gpu==1.15.5", "protobuf<3.21", "Theano==1.0.5"],
@@ -38,8 +41,8 @@ def install(session, group, *more):
     )
 
 
-def pytest(session, *arguments, python="python"):
-    report = f"--junitxml={REPORTS / session.name}.xml"
+def pytest(session, *arguments, python="python", part=""):
+    report = f"--junitxml={REPORTS / session.name}{part}.xml"
     session.run(python, "-m", "pytest", report, *arguments, *session.posargs)
 
 
@@ -105,20 +108,21 @@ for version in nox.project.python_versions(PROJECT):
             pytest(session, "-n", "3", *files, python=home / "bin/python")
             if is_oldest_or_newest:
                 standard = "tests/jobs/test_standard_executor.py"
-                pytest(session, "-m", "slow", standard, python=home / "bin/python")
+                arguments = "-n", "2", "-m", "slow", standard
+                pytest(session, *arguments, python=home / "bin/python", part="-standard")
 
 
 @nox.session(tags=["heavy"])
 def tensorflow(session):
     """The real wheel's allocator on the stand-in driver."""
-    install(session, "test", "tensorflow")
+    install(session, "test", "tensorflow", NO_COMPILE)
     pytest(session, "-n", "3", "tests/frameworks/test_tensorflow.py", "tests/test_standin.py")
 
 
 @nox.session(tags=["heavy"])
 def frameworks(session):
     """PyTorch's allocator on the stand-in driver, which needs a CUDA 13 build; JAX and CuPy."""
-    install(session, "test", TORCH, "jax", "cupy-cuda13x", "transformers")
+    install(session, "test", TORCH, "jax", "cupy-cuda13x", "transformers", NO_COMPILE)
     files = [
         "tests/frameworks/test_torch.py",
         "tests/frameworks/test_jax_and_cupy.py",
@@ -127,10 +131,10 @@ def frameworks(session):
     pytest(session, "-n", "2", *files, "tests/test_standin.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def legacy(session):
     """Old stacks under ``run``: PyTorch 2.9; TensorFlow 1.15 and Theano on Python 2.7 and 3.7."""
-    install(session, "test", "torch==2.9.1")
+    install(session, "test", "torch==2.9.1", NO_COMPILE)
     env = {"PYTHONUSERBASE": str(session.cache_dir.absolute() / "old-stacks")}
     for version, packages in OLD_STACKS.items():
         python = find_python(version)
@@ -142,14 +146,14 @@ def legacy(session):
     pytest(session, "-n", "2", "tests/frameworks/test_old_stacks.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def old_kernel(session):
     """``park_after`` on the ipykernel and IPython that Colab has."""
     install(session, "test", "ipykernel==6.17.1", "ipython==7.34.0")
     pytest(session, "-n", "2", "tests/parking/test_notebook.py")
 
 
-@nox.session(tags=["heavy"])
+@nox.session(tags=["heavy", "beside"])
 def integrations(session):
     """The real Optuna and Hydra, with Hydra's own suites for launchers."""
     install(session, "test", "jax", "-e", ".[optuna,hydra]")
