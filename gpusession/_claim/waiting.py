@@ -94,6 +94,9 @@ class Wait:
                 return
             if self._line is None:  # The next decision can put us in line.
                 self._prepare_line().check(view.mine)
+                # It takes its turn only then. A grant in between sends back the user's requests
+                # that are in line, and with an older turn this one would pass them.
+                self._me = self._me._replace(arrival=self._caller.turn, turn=self._caller.turn)
                 continue
             self._wake_others(view)
             self._line.tell(view.snapshot, self._me, view.mine)

@@ -36,6 +36,29 @@ def test_one_user_is_served_in_order(build):
     assert service_order(holder, waiters) == list("abcd")
 
 
+def test_a_request_that_joins_the_line_during_a_grant_passes_nobody(build):
+    lab = build(1)
+    holder = lab.holder()
+    first, second, late = lab.waiter(), lab.waiter(), lab.process()
+    refused, go_on = lab.folder / "refused", lab.folder / "go-on"
+    late.start(f"""
+        from gpusession._claim.line import Line
+        def slowly(*arguments, prepare=Line.__init__):
+            open({str(refused)!r}, "w").close()
+            while not os.path.exists({str(go_on)!r}):
+                time.sleep(0.02)
+            prepare(*arguments)
+        Line.__init__ = slowly
+        dev = acquire()
+    """)
+    eventually(refused.exists)
+    holder("dev.release()")
+    first.result()
+    go_on.touch()
+    eventually(lambda: "waiting for" in late.said)
+    assert service_order(first, {"second": second, "late": late}) == ["second", "late"]
+
+
 @needs_root
 def test_users_take_turns_whatever_their_umask(build):
     lab = build(1)
