@@ -158,17 +158,21 @@ def test_max_running_limits_its_own_batch(lab):
     assert lab.command("wait").returncode == 0
 
 
-def test_a_timeout_cancels_and_max_time_ends_the_whole_tree(lab):
-    [slow] = lines(lab, "(setsid sleep 600 &); sleep 600", options=("--max-time", "2s"))
-    eventually(lab.leases)
-    impatient = lines(lab, "true", "true", options=("--timeout", 0))
-    assert lab.command("wait", slow, *impatient).returncode == 1
-    assert [(job["state"], job["exit"]) for job in lab.history()] == [
-        ("timeout", 124),
-        *[("cancelled", None)] * 2,
-    ]
-    eventually(lambda: not lab.detached())
+def test_a_timeout_cancels_only_jobs_that_have_to_wait(lab):
+    holder = lab.colleague()
+    assert (
+        lab.command("wait", *lines(lab, "true", "true", options=("--timeout", 0))).returncode == 1
+    )
+    assert [(job["state"], job["exit"]) for job in lab.history()] == [("cancelled", None)] * 2
+    holder.kill()
     assert lab.command("wait", *lab.submit("--timeout", 0, "true")).returncode == 0
+
+
+def test_max_time_ends_the_whole_tree(lab):
+    [slow] = lines(lab, "(setsid sleep 600 &); sleep 600", options=("--max-time", "2s"))
+    assert lab.command("wait", slow).returncode == 1
+    assert [(job["state"], job["exit"]) for job in lab.history()] == [("timeout", 124)]
+    eventually(lambda: not lab.detached())
 
 
 def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
