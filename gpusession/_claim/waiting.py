@@ -94,8 +94,8 @@ class Wait:
                 return
             if self._line is None:  # The next decision can put us in line.
                 self._prepare_line().check(view.mine)
-                # It takes its turn only then. A grant in between sends back the user's requests
-                # that are in line, and with an older turn this one would pass them.
+                # The turn is taken anew on joining. A grant before then sends this user's waiting
+                # requests to the back, and with its older turn this one would pass them.
                 self._me = self._me._replace(arrival=self._caller.turn, turn=self._caller.turn)
                 continue
             self._wake_others(view)

@@ -1,5 +1,7 @@
 """Every command chooses jobs in the same way."""
 
+import sys
+
 import pytest
 from hypothesis import given, strategies as st
 
@@ -59,5 +61,5 @@ def test_wait_and_logs_cover_one_of_two_sweeps(lab):
 
 @pytest.mark.slow
 def test_a_job_that_waits_for_its_own_batch_does_not_wait_for_itself(lab):
-    lines(lab, "true", "python -m gpusession wait --batch 1", options=["--mem", "2G"])
+    lines(lab, "true", f"{sys.executable} -m gpusession wait --batch 1", options=["--mem", "2G"])
     output(lab, "wait")
