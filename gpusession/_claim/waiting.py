@@ -290,5 +290,5 @@ def _set_turn(folder: Folder, id: str, turn: int) -> bool:
 def _latest(snapshot: Snapshot) -> int:
     """Return a turn after everyone's, even if the clock has been set back."""
     now = time.time_ns()
-    plausible = (w.turn + 1000 for w in snapshot.waiters if w.turn < 2 * now)
+    plausible = (w.turn + queue.TURN_STEP for w in snapshot.waiters if w.turn < 2 * now)
     return max(now, *plausible, 0)

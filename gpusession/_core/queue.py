@@ -19,6 +19,8 @@ from .sizes import Size
 if TYPE_CHECKING:
     from .house_rules import Rules
 
+#: Nanoseconds between two turns. Some file systems keep no finer times.
+TURN_STEP = 1000
 #: Seconds. A sweep's next job joins the line just after the last one's grant, and a low request
 #: must not slip in between.
 _NEXT_OF_A_SWEEP = 0.5

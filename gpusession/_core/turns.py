@@ -8,13 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from .model import Snapshot, Waiter
-from .queue import line_order
+from .queue import TURN_STEP, line_order
 from .worth import Worth
 
 #: Seconds for which a waiter can be passed because its user holds more than another.
 PASSED_FOR = 3600
-#: Nanoseconds between two turns. Some file systems keep no finer times.
-_STEP = 1000
 
 
 def new_turns(snapshot: Snapshot, latest: int) -> dict[str, int]:
@@ -69,7 +67,7 @@ def _moved_forward(wanted: Sequence[Waiter]) -> dict[str, int] | None:
     turns, following = {}, wanted[-1]
     for waiter in reversed(wanted[:-1]):
         if line_order(waiter) > line_order(following):
-            waiter = waiter._replace(turn=following.turn - _STEP)
+            waiter = waiter._replace(turn=following.turn - TURN_STEP)
             if waiter.turn < waiter.arrival:
                 return None
             turns[waiter.id] = waiter.turn
@@ -81,5 +79,5 @@ def _sent_back(wanted: Sequence[Waiter], latest: int) -> dict[str, int]:
     """Those at the front that are in the right order among themselves stay where they are."""
     for number in range(1, len(wanted)):
         if line_order(wanted[number]) < line_order(wanted[number - 1]):
-            return {waiter.id: latest + _STEP * n for n, waiter in enumerate(wanted[number:])}
+            return {waiter.id: latest + TURN_STEP * n for n, waiter in enumerate(wanted[number:])}
     return {}

@@ -12,7 +12,7 @@ from .._claim.lease import HeldLease
 from .._claim.waiting import Wait
 from .._core import accounting, queue
 from .._core.model import Holder, Lease, Offer, Parked, Snapshot, Want
-from .._core.queue import Verdict
+from .._core.queue import TURN_STEP, Verdict
 from .._core.sizes import Size
 from .._gpu.machine import Machine
 from .._ledger import records
@@ -131,7 +131,7 @@ class ParkableLease:
         if first:
             ahead = [w.turn for w in contents.waiters if w.want.returning and w.want.low == low]
             earliest = min((w.turn for w in contents.waiters), default=time.time_ns())
-            caller.turn = max(ahead) + 1000 if ahead else earliest - 10**8
+            caller.turn = max(ahead) + TURN_STEP if ahead else earliest - 10**8
         self._raised = (lease.parked.budget, needed) if needed > lease.parked.budget else None
         self._return = _ReturningLease(self, lease)
         try:

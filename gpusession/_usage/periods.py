@@ -27,11 +27,6 @@ class Period(NamedTuple):
     #: The seconds of it that samples stand for. Only a thinned period can have gaps inside.
     sampled: float
 
-    def share_within(self, since: float, until: float) -> float:
-        """Return how much of the period lies between two times, from 0 to 1."""
-        overlap = min(self.end, until) - max(self.start, since)
-        return max(0.0, overlap / (self.end - self.start))
-
 
 class Span(NamedTuple):
     start: float

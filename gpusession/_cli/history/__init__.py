@@ -59,10 +59,11 @@ def execute(options: argparse.Namespace) -> int:
 def _entries(store: Store, choice: Choice, options: argparse.Namespace) -> list[Entry]:
     since = since_of(options) or 0
     unrecorded = notice_lost(store)
-    held_back = _held_back(store) if options.queued or choice.is_one_id else []
+    tells_waits = options.queued or choice.is_one_id
+    held_back = _held_back(store) if tells_waits else []
 
     def read(db: Database) -> list[Entry]:
-        prospects = outlook.prospects(db) if options.queued or choice.is_one_id else []
+        prospects = outlook.prospects(db) if tells_waits else []
         waits_for = {job.id: text for job, text in prospects}
         waits_for |= {id: _A_RULE for id in held_back if id in waits_for}
         if options.queued:
