@@ -61,6 +61,7 @@ class Night:
         #: By the job's id.
         self.plans: dict[int, Plan] = {}
         self.killed_supervisors = 0
+        self._has_killed = False
         #: The first job of each batch that has `--notify`.
         self.notifying: list[int] = []
         self._waits = []
@@ -151,6 +152,15 @@ class Night:
             self.plans[id].cancelled_by = self.plans[id].cancelled_by or time.time()
         print("cancelled", ids)
 
+    def wait_for(self, condition):
+        """After a kill the queue may need a person, as when a supervisor dies while it parks."""
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, self.lab.command("status").stdout
+            if self._has_killed:
+                self.follow_advice()
+            time.sleep(0.1)
+
     def follow_advice(self):
         """Runs the commands that `status` names, and no others that could move the queue on."""
         self.lab.history()  # If the runner is dead too, only a reader notices that a job is lost.
@@ -207,6 +217,7 @@ class Night:
         with suppress(psutil.NoSuchProcess):
             victim.kill()
         print("killed", name, victim.pid)
+        self._has_killed = True
         return True
 
     # The morning.

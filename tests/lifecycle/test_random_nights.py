@@ -113,7 +113,7 @@ def reorder(night):
 
 
 def retry_a_failure(night):
-    eventually(lambda: any(job.state == "failed" for job in read_jobs(night.lab).values()), 120)
+    night.wait_for(lambda: any(job.state == "failed" for job in read_jobs(night.lab).values()))
     night.retry_failed()
     cancel_the_endless(night)  # One of them may have been killed, and so retried.
 
@@ -127,7 +127,7 @@ def a_low_job_parked(night):
     """A colleague takes every GPU. It yields the id of a job that has had to give way."""
     lab = night.lab
     [id] = night.submit(until_the_colleague_has_left)
-    eventually(lambda: night.starts(id), within=120)
+    night.wait_for(lambda: night.starts(id))
     colleague = lab.colleague(f"count={len(lab.machine.uuids)}")
     eventually(lambda: read_jobs(lab)[id].state == "parked")
     yield id
