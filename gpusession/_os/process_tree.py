@@ -93,7 +93,10 @@ def start_time(pid: int) -> float | None:
 def _alive(processes: Iterable[psutil.Process]) -> Iterator[psutil.Process]:
     for process in list(processes):
         with suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            # A process shows as a zombie once its main thread has ended. Its other threads hold its
+            # locks and its GPU memory until they have ended too.
+            has_a_thread = process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            if has_a_thread and process.is_running():
                 yield process
 
 

@@ -64,6 +64,19 @@ def eventually(condition, within=30):
     return result
 
 
+def has_ended(process):
+    """Whether it has let go of its locks. A zombie keeps them until its last thread has ended."""
+    try:
+        is_zombie = process.status() == psutil.STATUS_ZOMBIE
+        return (is_zombie and process.num_threads() == 1) or not process.is_running()
+    except psutil.NoSuchProcess:
+        return True
+
+
+def alive(processes):
+    return [process for process in processes if not has_ended(process)]
+
+
 class Puppet:
     """Call it with code to run there. Its errors are raised here."""
 

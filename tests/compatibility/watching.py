@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from testbed.lab import eventually
+from testbed.lab import eventually, has_ended
 
 #: The start of a command line of gpusession's, and of a job that needs so many GiB.
 GPUSESSION = sys.executable, "-m", "gpusession"
@@ -33,13 +33,6 @@ def kill(processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     eventually(lambda: all(map(has_ended, processes)))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-    except psutil.NoSuchProcess:
-        return True
 
 
 def kill_the_queue(lab):

@@ -7,7 +7,7 @@ import pytest
 
 from gpusession import AcquireTimeoutError, Executor, InvalidRequestError, NoGpuError
 from gpusession._executor.pickling import Packer, unpack
-from testbed.lab import eventually
+from testbed.lab import alive, eventually
 from testbed.standin import GiB
 
 START = """
@@ -40,10 +40,6 @@ def descendants(job):
     """But for the fork server, if there is one."""
     found = psutil.Process(job.pid).children(recursive=True)
     return [p for p in found if p.ppid() != job.pid or "fork_server" not in " ".join(p.cmdline())]
-
-
-def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_as_many_run_at_once_as_fit_each_in_a_fresh_process(build):

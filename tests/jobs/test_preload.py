@@ -8,11 +8,9 @@ import psutil
 import pytest
 
 from gpusession import Executor, InvalidRequestError
-from testbed.lab import eventually
+from testbed.lab import alive, eventually
 from testbed.standin import GiB
 from tests.caps.test_jax import POOL_LIMIT
-
-from .test_executor import alive
 
 NOTES_ITS_IMPORT = """
 import os

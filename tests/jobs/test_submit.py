@@ -14,7 +14,7 @@ import pytest
 from gpusession._launch import naming
 from gpusession._queue.jobs_file import read_commands
 from gpusession.errors import InvalidRequestError
-from testbed.lab import eventually, needs_root
+from testbed.lab import alive, eventually, needs_root
 from testbed.standin import GiB
 
 
@@ -175,6 +175,25 @@ def test_max_time_ends_the_whole_tree(lab):
     eventually(lambda: not lab.detached())
 
 
+def test_cancel_ends_a_job_that_lives_on_after_its_main_thread(lab):
+    script = """
+import ctypes, threading, time
+threading.Thread(target=time.sleep, args=[600]).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+    [job] = lab.submit("--", sys.executable, "-c", script)
+    eventually(lambda: lab.states() == {job: "running"})
+
+    def holder():
+        return psutil.Process(lab.leases()[0]["pid"])
+
+    eventually(lambda: holder().status() == psutil.STATUS_ZOMBIE)
+    process = holder()
+    assert lab.command("cancel", job).returncode == 0
+    assert not alive([process])
+    assert lab.states() == {job: "cancelled"}
+
+
 def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
     session = lab.holder("0.25")
     script = f"(setsid sleep 600 &); env -i sleep 600 & {note(lab, 'up')}; wait"
@@ -183,7 +202,7 @@ def test_cancel_ends_the_whole_tree_and_all_leaves_other_work_alone(lab):
     holder = psutil.Process(lab.leases()[1]["pid"])
     family = [holder, *holder.children(), *lab.detached("sleep")]
     assert lab.command("cancel", "--all").returncode == 0
-    assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not alive(family)
     assert {job["kind"]: job["state"] for job in lab.history()} == {
         "submit": "cancelled",
         "session": "running",

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from testbed.lab import eventually
+from testbed.lab import eventually, has_ended
 from testbed.standin import GiB
 
 from .conftest import Job, start_low
@@ -103,7 +103,7 @@ def test_run_under_a_shell_gets_no_hang_up_when_its_tracer_and_then_itself_are_k
     first.kill()
     eventually(lambda: tracer_of(lab.leases()[0]["pid"]) not in (0, first.pid))
     os.kill(pid, signal.SIGKILL)
-    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: has_ended(psutil.Process(pid)))
     check_resumed(lab, 1, job)
     lab.command("cancel", 1)
 
