@@ -124,16 +124,16 @@ def test_a_forked_child_has_no_driver_and_keeps_no_memory_alive(tmp_path, start)
     assert machine.used(0) == 0
 
 
-def test_memory_can_linger_after_a_death(tmp_path, start):
-    machine = Machine(tmp_path, [Gpu()], linger=1.0)
+@pytest.mark.parametrize(("linger", "left"), [(600, CONTEXT), (0.2, 0)])
+def test_memory_can_linger_after_a_death(tmp_path, start, linger, left):
+    machine = Machine(tmp_path, [Gpu()], linger=linger)
     holder = start(machine, "cuda.context(); say()")
     holder.hear()
     holder.kill()
     holder.wait()
-    assert machine.used(0) == CONTEXT
     assert machine.processes(0) == {}
-    time.sleep(1.0)
-    assert machine.used(0) == 0
+    time.sleep(0.2)
+    assert machine.used(0) == left
 
 
 @pytest.mark.parametrize(("mode", "codes"), [("exclusive", "0 46"), ("prohibited", "46 46")])

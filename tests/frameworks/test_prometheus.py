@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import subprocess
 import urllib.parse
 import urllib.request
@@ -46,19 +45,15 @@ def lab(build):
     return lab
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 @contextlib.contextmanager
 def server(program, *arguments):
-    address = free_address()
-    with subprocess.Popen([program, f"--web.listen-address={address}", *arguments]) as process:
+    """It chooses its own port, since one that we chose could be taken before it starts."""
+    with subprocess.Popen([program, "--web.listen-address=127.0.0.1:0", *arguments]) as process:
         try:
             sockets = eventually(psutil.Process(process.pid).net_connections, within=60)
             assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-            yield address
+            [port] = (each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN)
+            yield f"127.0.0.1:{port}"
         finally:
             process.kill()
 

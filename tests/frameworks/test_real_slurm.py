@@ -103,7 +103,8 @@ def test_jobs_stay_on_their_gpus_and_tasks_divide_them(node):
 
 def test_jobs_share_a_card_through_shards(node):
     jobs = f"jobs = [srun('--gres=shard:2', {SHOW.format(60)!r}) for _ in range(2)]\n"
-    for note, granted in node(jobs + "[(j.stdout.readline(), j.stdout.readline()) for j in jobs]"):
+    for lines in node(jobs + "[(j.stdout.readline(), j.stdout.readline()) for j in jobs]"):
+        granted, note = sorted(lines)  # Slurm forwards stdout and stderr in either order.
         assert "may use only 50% of a GPU" in note
         assert granted == f"0 {OFFER // 2}\n"
 

@@ -1,6 +1,7 @@
 """The real PyTorch wheel, running its caching allocator on the stand-in driver."""
 
 import contextlib
+import subprocess
 import sys
 import textwrap
 
@@ -243,12 +244,19 @@ def test_doctor_names_an_old_cublas_on_the_library_path_although_it_is_not_loade
     [("PYTHONPATH=/tmp exec {}", True), ("exec {} -u -I", True), ("exec {}", False)],
 )
 def test_a_script_that_drops_the_cap_is_told(lab, start, told):
-    code = "import time, torch; torch.empty(8, device='cuda'); time.sleep(2)"
-    script = lab.folder / "go.sh"
+    code = "import os, time, torch; torch.empty(8, device='cuda'); time.sleep(2); os.read(0, 1)"
+    script, log = lab.folder / "go.sh", lab.folder / "run.err"
     script.write_text(f'{start.format(sys.executable)} -c "{code}"')
-    done = lab.command("run", "--mem", "8G", "--", "sh", script)
-    assert done.returncode == 0
-    assert done.stderr.count("PyTorch is not held to the budget") == told
+    argv = sys.executable, "-m", "gpusession", "run", "--mem", "8G", "--", "sh", script
+    warning = "PyTorch is not held to the budget"
+    with (
+        open(log, "w") as stderr,
+        subprocess.Popen(argv, env=lab.env, stdin=subprocess.PIPE, stderr=stderr) as run,
+    ):
+        if told:  # The job lasts until its input is closed, so that a late look still finds it.
+            eventually(lambda: warning in log.read_text(), within=150)
+    assert run.returncode == 0
+    assert log.read_text().count(warning) == told
 
 
 QUERIES = """

@@ -1,5 +1,6 @@
 """The life of a private MPS daemon, with a stand-in for it. `tests/real_gpu` runs the limit."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from gpusession import AcquireTimeoutError, IncompatibleError, ReselectionError
-from testbed.lab import TESTBED, eventually
+from testbed.lab import TESTBED, eventually, has_ended
 from testbed.standin import Gpu
 
 PIPES = "os.environ['CUDA_MPS_PIPE_DIRECTORY']"
@@ -31,10 +32,9 @@ def with_mps(lab):
 def processes_of(pipes):
     """The daemon and its supervisor."""
     found = psutil.process_iter(["environ", "cmdline"])
-    ours = (
+    return [
         p for p in found if (p.info["environ"] or {}).get("CUDA_MPS_LOG_DIRECTORY") == str(pipes)
-    )
-    return sorted(ours, key=lambda p: p.pid)
+    ]
 
 
 @pytest.fixture
@@ -45,9 +45,10 @@ def lab(build):
     yield lab
     lab.close()
     for pipes in set(Path("/tmp").glob("gpusession-mps-*")) - before:
-        if (pipes / "starts").exists() and lab.machine.uuids[0] in (pipes / "starts").read_text():
-            eventually(lambda pipes=pipes: not processes_of(pipes))
-            shutil.rmtree(pipes)
+        with contextlib.suppress(FileNotFoundError):  # A parallel test may be removing its own.
+            if lab.machine.uuids[0] in (pipes / "starts").read_text():
+                eventually(lambda pipes=pipes: not processes_of(pipes))
+                shutil.rmtree(pipes)
 
 
 def starts(pipes):
@@ -69,7 +70,7 @@ def test_a_race_starts_one_daemon_which_goes_with_its_last_client(lab):
     for job in jobs[2:]:
         job.kill()
     assert jobs[1]("time.sleep(1)") is None
-    assert len(processes_of(pipes)) == 2
+    eventually(lambda: len(processes_of(pipes)) == 2)  # A supervisor that lost may be slow to go.
     jobs[1].kill()
     eventually(lambda: not processes_of(pipes))
     jobs[0]("acquire(devices=[0], mps=True)")
@@ -79,8 +80,11 @@ def test_a_race_starts_one_daemon_which_goes_with_its_last_client(lab):
 def test_a_daemon_that_has_lost_its_supervisor_is_adopted(lab):
     first = lab.holder("0.25, devices=[0], mps=True")
     pipes = first(PIPES)
-    supervisor, _ = processes_of(pipes)
+    daemon = psutil.Process(int(Path(pipes, "starts").read_text().split()[0]))
+    supervisor = daemon.parent()
+    assert supervisor in processes_of(pipes)
     supervisor.send_signal(signal.SIGKILL)
+    eventually(lambda: has_ended(supervisor))
     second = lab.holder("0.25, devices=[0], mps=True")
     first.kill()
     second.kill()

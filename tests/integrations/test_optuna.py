@@ -87,8 +87,15 @@ def test_as_many_run_at_once_as_fit_and_a_crash_fails_alone(lab, job):
 
 
 def test_an_uncaught_error_is_raised_and_no_more_trials_start(job):
+    job("""
+        def objective(trial):
+            # The next trial has its lease before the error has reached the study.
+            while trial.number > 1 and trial.study.get_trials()[1].state.name != "FAIL":
+                time.sleep(0.02)
+            return 1 / (trial.number - 1)
+    """)
     with pytest.raises(ZeroDivisionError):
-        job("optimize(study, lambda trial: 1 / (trial.number - 1), n_trials=50)")
+        job("optimize(study, objective, n_trials=50)")
     assert job("states()")[:2] == ["COMPLETE", "FAIL"]
     assert job("len(states()) < 4 and 'RUNNING' not in states()")
 
@@ -127,12 +134,13 @@ def test_ctrl_c_leaves_no_trial_running_and_no_lease(lab, job):
             optimize(study, lambda _: print("begun", file=sys.stderr) or time.sleep(600), mem=0.5)
         except KeyboardInterrupt:
             pass
-        states(), threading.active_count()
+        states()
     """)
     eventually(lambda: job.said.count("begun") == 2)
     job.signal(signal.SIGINT)
-    assert job.result() == (["FAIL"] * 2, 1)
+    assert job.result() == ["FAIL"] * 2
     assert lab.leases() == lab.status()["queue"] == []
+    eventually(lambda: job("threading.active_count()") == 1)  # The executor's are not joined.
 
 
 ENDLESS_STUDY = """

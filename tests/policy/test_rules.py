@@ -85,8 +85,10 @@ def test_a_queued_job_beneath_which_the_limit_is_lowered_waits_and_holds_up_no_o
     [low] = lab.submit("--priority", "low", "true")
     holder.kill()
     eventually(lambda: lab.states()[low] == "done")
+    # The large job's own supervisor notes this, and the low job does not wait for it.
+    note = f"Job {large[0]} cannot start yet. GPU 0,1: the house"
+    eventually(lambda: note in lab.command("history").stderr)
     assert "no end set" in lab.status()["queue"][0]["held_back"]
-    assert f"Job {large[0]} cannot start yet. GPU 0,1: the house" in lab.command("history").stderr
     waits_for = [job["waits_for"] for job in lab.history("--queued")]
     assert waits_for == ["a rule: see status", f"job {large[0]} to start"]
     rule(lab, "")

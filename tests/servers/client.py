@@ -60,7 +60,7 @@ def becomes_free(lab, within=30):
 
 def becomes_empty(lab, within=30):
     """Waits until no process of the cluster is left on a host, and no lease or waiter."""
-    return eventually(lambda: not lab.detached(), within) and becomes_free(lab, within=1)
+    return eventually(lambda: not lab.detached(), within) and becomes_free(lab)
 
 
 def seen_from(lab, address):

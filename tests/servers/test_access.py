@@ -1,5 +1,6 @@
 """Who can reach a cluster, and what it listens on."""
 
+import contextlib
 import stat
 
 import psutil
@@ -60,25 +61,26 @@ def test_only_the_clusters_own_key_connects(servers, user):
         import asyncio, distributed
         from distributed.security import Security
 
-        async def answer(address, security):
+        async def answer(address, security, timeout):
             arguments = security.get_connection_args("client")
+            node = distributed.rpc(address, connection_args=arguments, timeout=timeout)
             try:
-                async with distributed.rpc(address, connection_args=arguments, timeout=1) as node:
+                async with node:
                     return (await node.identity())["type"]
             except OSError:
                 return "refused"
 
-        def answers(scheme, cert=None, key=None):
+        def answers(scheme, cert=None, key=None, timeout=1):
             trusted = {user("cluster.security.tls_ca_file")!r} if cert else None
             keys = dict(tls_ca_file=trusted, tls_client_cert=cert, tls_client_key=key)
             security = Security(require_encryption=False, **keys)
             places = [address.replace("tls", scheme) for address in {addresses(user)}]
-            return [asyncio.run(answer(place, security)) for place in places]
+            return [asyncio.run(answer(place, security, timeout)) for place in places]
 
         other = Security.temporary()
     """)
     keys = user("cluster.security.tls_client_cert, cluster.security.tls_client_key")
-    assert "refused" not in stranger(f"answers('tls', *{keys})")
+    assert "refused" not in stranger(f"answers('tls', *{keys}, timeout=30)")
     assert stranger("answers('tcp')") == ["refused"] * 3
     assert (
         stranger("answers('tls', other.tls_client_cert, other.tls_client_key)") == ["refused"] * 3
@@ -90,8 +92,9 @@ def test_the_key_is_in_no_command_line_environment_or_file(servers, host, user):
     for process in [*processes(user, host), *servers.client.detached()]:
         assert secret not in f"{process.cmdline()} {process.environ()}"
     for path in servers.folder.rglob("*"):
-        if stat.S_ISREG(path.lstat().st_mode):
-            assert secret.encode() not in path.read_bytes()
+        with contextlib.suppress(FileNotFoundError):  # The ledger's drafts come and go.
+            if stat.S_ISREG(path.lstat().st_mode):
+                assert secret.encode() not in path.read_bytes()
 
 
 def test_no_process_looks_up_a_route(servers, host, user):

@@ -105,7 +105,7 @@ def test_ctrl_c_ends_all_at_once(servers, host):
     with pytest.raises(KeyboardInterrupt):
         user.result()
     assert host.leases() == []
-    assert becomes_empty(host, within=1)
+    assert becomes_empty(host, within=10)  # `close` gives the agent's own exit only 2 s.
     assert [job["state"] for job in host.history()] == ["cancelled"]
     assert servers.client.detached() == []
 
@@ -123,5 +123,6 @@ def test_ctrl_c_while_logging_in_leaves_no_ssh(servers):
 def test_a_script_that_never_closes_its_cluster_exits_cleanly(servers, host, user):
     user.start("sys.exit(0)")
     assert user.process.wait(30) == 0
-    assert becomes_empty(host, within=1)
+    assert host.leases() == []
+    assert becomes_empty(host, within=10)
     assert "Traceback" not in user.said

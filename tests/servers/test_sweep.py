@@ -74,7 +74,8 @@ def test_workers_fill_the_room_up_to_max_workers_and_each_runs_one_task(servers)
     user("futures = sweep(range(6), until='go')")
     eventually(lambda: len(starts(servers)) == 3, within=60)
     assert eventually(lambda: not any(host.status()["queue"] for host in hosts))
-    assert sorted(len(host.leases()) for host in hosts) == [1, 2]
+    # A fourth request may be granted, and hold its lease until it hears that it is not needed.
+    assert eventually(lambda: sorted(len(host.leases()) for host in hosts) == [1, 2])
     assert len(starts(servers)) == 3
     (servers.folder / "go").touch()
     assert len({result["pid"] for result in user("client.gather(futures)")}) == 3
@@ -96,7 +97,7 @@ def test_a_task_is_at_home_and_may_start_processes(servers):
     """)
     assert user("client.submit(parent).result()") == (str(servers.folder), [2, 4])
     assert becomes_free(host)
-    assert host.detached("sleep") == []
+    assert eventually(lambda: not host.detached("sleep"))  # Once killed, it needs a CPU to end.
     assert "[localhost] a line from a task\n" in user.said
 
 
@@ -135,7 +136,7 @@ def test_strict_ends_a_worker_that_exceeds_its_budget(servers):
     user("def greedy(): cuda.context(); cuda.alloc(4 * GiB); time.sleep(600)")
     with pytest.raises(RuntimeError, match="KilledWorker"):
         user("client.submit(greedy).result()")
-    assert "as --strict asks" in user.said
+    assert eventually(lambda: "as --strict asks" in user.said)  # It comes by way of ssh.
     assert becomes_free(host)
 
 
