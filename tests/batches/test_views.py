@@ -31,8 +31,11 @@ need(10 if seed == 4 else 0.1, 0)
 """
 
 
-def on_a_terminal(lab, *words):
-    """Returns what the command writes to a terminal of 80 columns."""
+def on_a_terminal(lab, *words, gate_at=None):
+    """Returns what the command writes to a terminal of 80 columns.
+
+    The file `gate` is made once it has written the text *gate_at*.
+    """
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
     env = {name: value for name, value in lab.env.items() if name != "COLUMNS"}
@@ -43,6 +46,8 @@ def on_a_terminal(lab, *words):
         with suppress(OSError):  # That is how Linux tells that the other end is closed.
             while more := os.read(ours, 4096):
                 written += more
+                if gate_at and gate_at.encode() in written:
+                    (lab.folder / "gate").touch()
     os.close(ours)
     return written.decode()
 
@@ -82,9 +87,10 @@ def test_each_attempt_of_a_job_is_shown(lab):
 
 @slow
 def test_wait_shows_progress_only_on_a_terminal(lab):
-    lines(lab, "true", "sleep 3", "true")
-    shown = on_a_terminal(lab, "wait")
-    assert "1 queued, 1 running, 1 done" in shown
+    lines(lab, "true", until("gate"), "true", options=["--max-time", 60])
+    progress = "1 queued, 1 running, 1 done"
+    shown = on_a_terminal(lab, "wait", gate_at=progress)
+    assert progress in shown
     assert shown.endswith("gpusession: 3 done.\r\n")
     assert lab.command("wait", 1).stderr == ""
 

@@ -10,13 +10,15 @@ from tests.parking.test_pauses import neighbour
 
 pytestmark = pytest.mark.slow
 PROGRAM = """
-import sys, time
+import os, sys, time
 from testbed.standin import MiB, cuda
 cuda.context()
 pointer, end = cuda.alloc(MiB), time.monotonic() + 4
 while time.monotonic() < end:
     cuda.work(pointer, int(sys.argv[1]))
     time.sleep(0.02)
+with open(os.environ["GPUSESSION_JOB_ID"] + ".ended", "w") as file:
+    print(time.time(), file=file)
 """
 
 
@@ -29,7 +31,9 @@ def sweep(lab, load, count):
     lines = f"{sys.executable} job.py {load}\n" * count
     ids = lab.submit("--mem", "auto", "--file", "-", stdin=lines, cwd=lab.folder)
     eventually(lambda: set(lab.states().values()) == {"done"}, within=90)
-    return [job for job in lab.history() if job["id"] in ids]
+    jobs = [job for job in lab.history() if job["id"] in ids]
+    # A supervisor records the end after it has ended the lease, so the next job may start before.
+    return [job | {"ended": float((lab.folder / f"{job['id']}.ended").read_text())} for job in jobs]
 
 
 @pytest.mark.parametrize(("load", "at_once"), [(98, {1, 2}), (9, {4})])

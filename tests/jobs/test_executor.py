@@ -60,8 +60,9 @@ results = pool.map(lambda number: fill(number), range(20)); None
     numbers, gpus, pids = zip(*job("list(results)"), strict=True)
     assert (list(numbers), set(gpus), len(set(pids))) == (list(range(20)), {0, 1}, 20)
     assert lab.machine.refusals == 0
-    assert job("pool.shutdown(); threading.active_count()") == 1
+    job("pool.shutdown()")
     assert lab.leases() == lab.status()["queue"] == []
+    eventually(lambda: job("threading.active_count()") == 1)  # `shutdown` joins no thread.
 
 
 def test_a_failure_fails_its_own_future_only(build):
@@ -160,7 +161,8 @@ with Executor(0.5) as pool:
         job.signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             job.result()
-        assert job("all(future.done() for future in futures)")
+        # Ctrl-C does not wait for the threads that settle the futures.
+        eventually(lambda: job("all(future.done() for future in futures)"))
     eventually(lambda: not alive(workers))
     assert lab.leases() == lab.status()["queue"] == []
 
@@ -346,11 +348,13 @@ with Executor(0.5) as pool:
 def test_a_task_whose_folder_has_gone_fails_alone(build):
     lab = build(1)
     (gone := lab.folder / "gone").mkdir()
+    gate = str(lab.folder / "gate")
     assert lab.process()(f"""{START}
 with Executor(max_workers=1) as pool:
-    futures = [pool.submit(int)]
+    futures = [pool.submit(until, {gate!r})]
     os.chdir({str(gone)!r}); futures.append(pool.submit(int))
     os.chdir("/"); os.rmdir({str(gone)!r}); futures.append(pool.submit(int))
+    os.mkdir({gate!r})
 [type(future.exception()).__name__ for future in futures]
 """) == ["NoneType", "FileNotFoundError", "NoneType"]
 
@@ -466,14 +470,18 @@ def test_a_task_of_a_stopped_sweep_gives_up_its_lease_however_large_its_result(b
 
 @pytest.mark.slow
 def test_a_slow_callback_costs_no_other_task_its_result(build):
-    caller = build(1).process()
+    """The second task returns as the callback begins, and its limit passes during the callback."""
+    lab = build(1)
+    caller = lab.process()
     caller(START)
-    caller("""
+    caller(f"""
+        os.chdir({str(lab.folder)!r})
         with Executor("2GiB", max_time=4) as pool:
-            first, second = (pool.submit(lambda s: time.sleep(s) or s, s) for s in (2.5, 3))
-            first.add_done_callback(lambda _: time.sleep(3))
+            first = pool.submit(until, "began")
+            first.add_done_callback(lambda _: (os.mkdir("called"), time.sleep(4.5)))
+            second = pool.submit(lambda: os.mkdir("began") or until("called"))
     """)
-    assert caller("first.result(), second.result()") == (2.5, 3)
+    assert caller("first.result(), second.result()") == (0, 0)
 
 
 @pytest.mark.parametrize("release", ["dev.release()", ""], ids=["released", "live"])

@@ -39,6 +39,11 @@ def kill(processes, number=signal.SIGKILL):
             process.send_signal(number)
 
 
+def wait_until_recorded(lab, id):
+    """A lease shows its job's id once both the ledger and the store have the command's PID."""
+    eventually(lambda: id in [lease["job"] for lease in lab.leases()])
+
+
 def supervisor_of(lab):
     command = eventually(lambda: lab.detached("bash"))[0]
     eventually(lambda: command.pid in [lease["pid"] for lease in lab.leases()])
@@ -47,16 +52,22 @@ def supervisor_of(lab):
 
 @pytest.mark.slow
 def test_the_runner_killed_at_any_moment(lab):
-    lines(lab, *(note(lab, n) for n in range(40)))
+    # However fast the machine, a job is still queued at the third kill.
+    last = (f"{until(lab, 'gate')}; {note(lab, n)}" for n in range(37, 40))
+    lines(lab, *(note(lab, n) for n in range(37)), *last)
     chance, kills = random.Random(0), 0
     wait = [sys.executable, "-m", "gpusession", "wait"]
     with subprocess.Popen(wait, env=lab.env) as waiting:
         while waiting.poll() is None and kills < 12:
             time.sleep(chance.uniform(0, 0.5))
-            # A supervisor that has only just been forked is not to be mistaken for it.
-            found = [p for p in runners(lab) if p.parent() not in runners(lab)]
-            kill(found)
-            kills += len(found)
+            found = runners(lab)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # A supervisor that has only just been forked is not to be mistaken for it.
+                found = [p for p in found if p.parent() not in found]
+                kill(found)
+                kills += len(found)
+            if kills > 2:
+                (lab.folder / "gate").touch()
     assert (waiting.returncode, kills > 2) == (0, True)
     assert sorted(map(int, noted(lab))) == list(range(40))
 
@@ -141,7 +152,7 @@ def test_twenty_submits_at_once(lab):
 @pytest.mark.slow
 def test_a_broken_ledger_does_not_empty_the_queue(lab):
     lines(lab, until(lab, "gate"), "true", "true", options=("--max-running", 1))
-    eventually(lab.leases)
+    wait_until_recorded(lab, 1)  # Until then its supervisor may make the lock anew.
     (lab.ledger / "lock").unlink()
     (lab.ledger / "lock").mkdir()
     (lab.folder / "gate").touch()
@@ -251,7 +262,7 @@ def test_cancel_ends_a_command_that_has_closed_its_descriptors_and_lost_its_supe
     program = "import os; os.closerange(3, 1024); os.execvp('sleep', ['sleep', '600'])"
     [id] = lab.submit(sys.executable, "-c", program)
     [command] = eventually(lambda: lab.detached("sleep"))
-    eventually(lambda: command.pid in [lease["pid"] for lease in lab.leases()])
+    wait_until_recorded(lab, id)
     command.parent().kill()
     eventually(lambda: not lab.leases())
     assert lab.history()[0]["state"] == "running"

@@ -20,6 +20,10 @@ SEEN = os.environ.get("COLOUR")
 os.environ["SET_BY_IMPORT"] = "kept"
 calls = []
 """
+STARTS_A_THREAD = """
+import threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+"""
 GENERATORS = """
 import random, numpy.random
 SEED = {}
@@ -122,7 +126,7 @@ def test_random_numbers_are_as_after_a_cold_start(lab, seeded):
     ("module", "why"),
     [
         ("from testbed.standin import cuda; cuda.init()", "importing heavy starts CUDA"),
-        ("import threading; threading.Timer(1, int).start()", "leaves a thread running"),
+        (STARTS_A_THREAD, "leaves a thread running"),
         ("data = open(__file__)", "heavy.py open, which the tasks would share"),
         ("import os; os.environ['GPUSESSION_LEASE']", "importing heavy raised KeyError"),
         ("import os; os.getenv('GPUSESSION_LEASE') or os._exit(3)", "exited with code 3"),

@@ -171,17 +171,26 @@ with gpusession.Executor(0.25) as pool:
 
 
 def test_map_keeps_no_result_that_it_has_yielded(lab):
-    assert printed_by(
-        lab,
-        """
+    assert (
+        printed_by(
+            lab,
+            """
         import time, weakref
         class Result: pass
-        with Executor(0.25) as pool:
-            sleeper = pool.submit(time.sleep, 1)
+        def sleep():
+            while not os.path.exists("gate"):
+                time.sleep(0.02)
+        with Executor(0.25, max_time=60) as pool:
+            sleeper = pool.submit(sleep)
             for result in pool.map(lambda _: Result(), range(2)):
                 reference = weakref.ref(result)
                 del result
-                time.sleep(0.05)  # The thread that has set the result is on its way out.
-                print(reference())
+                # The thread that has set the result is on its way out.
+                while reference() and not sleeper.done():
+                    time.sleep(0.02)
+                print(reference(), sleeper.done())
+            open("gate", "w").close()
         """,
-    ) == ["None", "None"]
+        )
+        == ["None False"] * 2
+    )

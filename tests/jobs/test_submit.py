@@ -16,6 +16,7 @@ from gpusession._queue.jobs_file import read_commands
 from gpusession.errors import InvalidRequestError
 from testbed.lab import alive, eventually, needs_root
 from testbed.standin import GiB
+from tests.compatibility.watching import kill_the_queue
 
 
 @pytest.fixture
@@ -103,6 +104,8 @@ def test_next_goes_ahead_of_ones_own_jobs_and_low_behind_everyone(lab):
     holder = lab.colleague()
     lines(lab, note(lab, "low"), options=("--priority", "low", "--label", "low"))
     lines(lab, note(lab, "a"), note(lab, "b"), options=("--label", "first"))
+    # Two supervisors that are forked together join the line in any order.
+    eventually(lambda: in_line(lab) == ["first"])
     lines(lab, note(lab, "other"), options=("--mem", "0.9", "--label", "other"))
     eventually(lambda: in_line(lab) == ["first", "other"])
     colleague = lab.waiter("label='colleague'")
@@ -147,6 +150,7 @@ def test_jobs_for_a_busy_gpu_do_not_block_those_for_another(build):
     for size in range(2, 8):
         lab.submit("--devices", 0, "--mem", f"{size}G", "true")
     assert lab.command("wait", *lab.submit("--devices", 1, "true")).returncode == 0
+    eventually(lambda: len(in_line(lab)) >= 4)
     assert len(in_line(lab)) == 4
 
 
@@ -356,8 +360,7 @@ def test_inside_a_slurm_job_the_queue_is_its_own(lab):
     holder, slurm = lab.colleague(), {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
     assert "end with Slurm job 7" in lab.command("submit", "true", **slurm).stderr
     eventually(lambda: in_line(lab))
-    for process in lab.detached():
-        process.kill()
+    kill_the_queue(lab)
     holder.kill()
     outside = lab.command("wait", 1)
     assert (outside.returncode, "queue of Slurm job 7 has stalled" in outside.stderr) == (1, True)
@@ -424,8 +427,7 @@ def test_an_error_that_was_handled_is_not_the_cause(lab):
 def test_a_job_of_a_later_release_is_named_as_one(lab):
     lab.colleague()
     [id] = lab.submit("true")
-    for process in lab.detached():
-        process.kill()
+    kill_the_queue(lab)
     with contextlib.closing(sqlite3.connect(lab.state / "jobs.db")) as db, db:
         for table in ("jobs", "batches"):
             db.execute(f"UPDATE {table} SET options = ?", ['{"colour": 1}'])

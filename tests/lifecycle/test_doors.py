@@ -9,6 +9,9 @@ from unittest.mock import ANY
 
 import pytest
 
+from gpusession._parking import by_hand
+from gpusession._store.database import Store
+from gpusession._store.folder import StateFolder
 from testbed.lab import eventually
 from testbed.standin import GiB
 
@@ -22,7 +25,8 @@ FOREGROUND = Run, Task, *ACQUIRE
 WITH_A_LOG = RunWithLog, *QUEUE
 EVERY_DOOR = *LAUNCHERS, *ACQUIRE
 
-SLEEP = "time.sleep(600)"
+#: Python would notice a Ctrl-C that comes just before one long sleep only after it.
+SLEEP = "for _ in range(6000):\n    time.sleep(0.1)"
 PRINT_AND_EXIT = "print('loading\\nno data', file=sys.stderr)\nsys.exit(3)"
 AUTO = {"mem": "auto"}
 OUT_OF_MEMORY = "testbed.capped.OutOfMemoryError: CUDA out of memory."
@@ -55,6 +59,8 @@ def let_it_start(door):
 
 def let_it_wait(door):
     eventually(lambda: door.lab.status()["queue"])
+    if not isinstance(door, QUEUE):  # A worker stands in line before its executor hears of that.
+        eventually(lambda: "waiting for" in door.output())
 
 
 def let_it_be_queued_again(door):
@@ -74,7 +80,9 @@ def cancel(door):
 
 def park(door):
     eventually(lambda: door.lab.machine.used(0))
-    assert door.lab.command("park", door.job_in("running").id).returncode == 0
+    # Not through the command, since the start of its Python would count against `max_time`.
+    store = Store(StateFolder(str(door.lab.state)))
+    assert by_hand.park(store, door.job_in("running").id) is None
 
 
 def resume_after_six_seconds(door):
@@ -245,7 +253,11 @@ def test_an_event_through_a_door(build, request, event, door_class):
     [job] = door.jobs()
     check_job(job, event)
     check_attempts(job, event, lab)
-    assert door.starts() == len(event.attempts)
+    if event.state == "timeout":  # The limit may have passed while Python was starting.
+        assert job.ended - job.started >= event.options["max_time"]
+        assert door.starts() <= 1
+    else:
+        assert door.starts() == len(event.attempts)
 
 
 def check_exit_code(door, event):
