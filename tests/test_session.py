@@ -110,11 +110,13 @@ def test_a_wait_that_ends_badly_leaves_nothing(build, ending):
     state = "dict(os.environ), len(sys.meta_path), threading.active_count(), current()"
     job("import filelock, pynvml; gpusession.Session")
     before, descriptors = job(state), job("len(os.listdir('/proc/self/fd'))")
-    job.wait_in_line(f"acquire(0.5, timeout={1 if ending == 'timeout' else None})")
-    if ending == "interrupt":
-        job.signal(signal.SIGINT)
+    if ending == "timeout":
+        job.start("acquire(0.5, timeout=1)")  # The wait may be over before we have seen it.
+    else:
+        job.wait_in_line("acquire(0.5)").signal(signal.SIGINT)
     with pytest.raises(AcquireTimeoutError if ending == "timeout" else KeyboardInterrupt):
         job.result()
+    assert "waiting for" in job.said
     assert job(state) == before
     assert lab.files() == files
     # The stand-in keeps its state file open.

@@ -21,10 +21,13 @@ def idle(lab):
 @pytest.mark.slow
 def test_a_forgotten_notebook_does_not_let_its_waiter_freeze_the_machine(build):
     lab = build(2)
+    large, early = lab.process(), lab.process()
+    for process in (large, early):  # Both have to ask before the lease falls idle.
+        process("status()")
     forgotten = lab.holder("'2GiB', devices=[0], label='old'", uses=GiB // 2, **SOON)
-    large = lab.waiter("count=2, label='large'")
+    large.wait_in_line("acquire(count=2, label='large').index")
     with pytest.raises(AcquireTimeoutError, match="earlier in line"):
-        lab.holder("'4GiB', timeout=0")
+        early("acquire('4GiB', timeout=0)")
     small = lab.holder("'4GiB'")
 
     lease = lab.leases()[0]

@@ -18,4 +18,6 @@ both_ways = pytest.mark.parametrize(("one", "other"), [(SECOND, TODAY), (TODAY, 
 def upgrade(site):
     """Put today's package into this folder. As with pip, none of the old files is left."""
     shutil.rmtree(site / "gpusession")
-    shutil.copytree(ROOT / "gpusession", site / "gpusession")
+    # Another test's Python may be writing a compiled module, under a name that is soon gone.
+    drafts = shutil.ignore_patterns("*.pyc.*")
+    shutil.copytree(ROOT / "gpusession", site / "gpusession", ignore=drafts)

@@ -42,8 +42,9 @@ def launch(lab, launcher, job):
     """It is job 1. Gives its process."""
     lab.process(prefix=(*GPUSESSION, launcher, "--mem", "20G", *job.words, "--"))
     job.check_runs()
-    [lease] = lab.leases()
-    process = psutil.Process(lease["pid"])
+    [pid] = lab.machine.processes(0)
+    eventually(lambda: [lease["pid"] for lease in lab.leases()] == [pid])  # First, the launcher's.
+    process = psutil.Process(pid)
     assert process.cmdline()[: len(job.words)] == job.words
     return process
 

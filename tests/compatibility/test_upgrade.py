@@ -319,4 +319,5 @@ def test_todays_runner_takes_over_and_so_the_last_job_is_retried(lab, view):
     [later] = today.submit("--mem", "auto", "--label", "job", "sh", "-c", line)
     holder.kill()
     wait_for_states(lab, {earlier: "done", later: "done"})
-    assert starts(lab) == ["earlier", "later", "later"]
+    # Different requests stand in line together, and a new runner's may join it in either order.
+    assert sorted(starts(lab)) == ["earlier", "later", "later"]

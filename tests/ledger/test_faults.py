@@ -51,21 +51,19 @@ def record_of(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_holder_killed_at_any_system_call_leaves_nothing(build):
     lab = build(1)
     lab.holder("0.5")
-    files = lab.files()
-    kills = lab.process()(
-        AT_EACH_CALL
-        + """
-for number in range(10**6):
-    if at_call(number, lambda: os.kill(os.getpid(), 9), work) == 0:
-        break
-    with acquire(0.5, timeout=0):
-        assert len(status().gpus[0].leases) == 2 and not status().queue
-number
-"""
-    )
+    files, job, kills = lab.files(), lab.process(), 0
+    job(AT_EACH_CALL)
+    # One call for each kill, so that the puppet's patience does not limit how many there are.
+    while job(f"at_call({kills}, lambda: os.kill(os.getpid(), 9), work)") != 0:
+        kills += 1
+        job("""
+            with acquire(0.5, timeout=0):
+                assert len(status().gpus[0].leases) == 2 and not status().queue
+        """)
     assert kills > 100
     assert lab.files() == files
 

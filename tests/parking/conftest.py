@@ -46,6 +46,13 @@ def start_low(lab, job, *options, mem="20G"):
     return id
 
 
+def command_line(lab):
+    """A process that runs a command as `main([...])`, with no Python to start first."""
+    process = lab.process(prelude="from gpusession._cli import main\n")
+    process("import gpusession._cli.park")
+    return process
+
+
 def finish(lab):
     (lab.folder / "stop").touch()
     assert lab.command("wait").returncode == 0

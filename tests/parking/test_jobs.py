@@ -8,11 +8,10 @@ import time
 
 import pytest
 
-from gpusession import AcquireTimeoutError
 from testbed.lab import eventually, needs_root
 from testbed.standin import GiB, Gpu, MiB
 
-from .conftest import Job, finish, start_low
+from .conftest import Job, command_line, finish, start_low
 
 RUN = sys.executable, "-m", "gpusession", "run"
 
@@ -22,7 +21,7 @@ def test_a_burst_of_normal_jobs_costs_a_low_one_a_single_park(build):
     lab = build(parking=0.3, yama=True)
     id = start_low(lab, job := Job(lab))
     [unstarted] = lab.submit("--priority", "low", "--mem", "20G", "true")
-    assert lab.leases()[0]["can_park"]
+    eventually(lambda: lab.leases()[0]["can_park"])
 
     urgent = lab.colleague("label='urgent'")
     assert "will be parked for it" in urgent.said
@@ -164,9 +163,10 @@ def test_run_is_not_parked_without_a_store_to_resume_it_from(lab):
     job = Job(lab)
     launcher = lab.process(prefix=(*RUN, "--priority", "low", *job.words, "--"))
     job.check_runs()
-    with pytest.raises(AcquireTimeoutError):
-        lab.colleague("timeout=1")
-    assert "could not be resumed" in launcher.said
+    waiter = lab.waiter(GPUSESSION_STATE=str(lab.folder / "colleague"))
+    eventually(lambda: "could not be resumed" in launcher.said)
+    job.check_runs()
+    assert (waiter.done(), lab.machine.parks) == (False, 0)
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "term", "cancel"])
@@ -190,9 +190,10 @@ def test_a_parked_command_is_killed_and_its_handler_never_runs(lab, how):
 
 @pytest.mark.slow
 def test_the_time_limit_counts_only_running_time(lab):
+    commands = command_line(lab)  # Its start must not use up the job's time.
     [id] = lab.submit("--max-time", "3", *(job := Job(lab)).words)
     job.check_runs()
-    lab.command("park", id)
+    assert commands(f"main(['park', '{id}'])") == 0
     time.sleep(3)
     assert lab.states()[id] == "parked"
     lab.command("resume", id)
@@ -306,7 +307,9 @@ WITH_ITS_OWN_TASKS = """
 import os, sys, time, gpusession
 def task(path):
     open(path, "w").close()
-    for _ in range(30):
+    while os.path.exists(path):
+        time.sleep(0.02)
+    for _ in range(20):
         time.sleep(0.05)
 with gpusession.Executor("2GiB", max_time=5) as pool:
     list(pool.map(task, sys.argv[1:]))
@@ -315,12 +318,12 @@ with gpusession.Executor("2GiB", max_time=5) as pool:
 
 @pytest.mark.slow
 def test_the_tasks_of_a_parked_job_do_not_time_out(lab):
-    marks = [lab.folder / name for name in "ab"]
+    marks, commands = [lab.folder / name for name in "ab"], command_line(lab)
     [id] = lab.submit("--priority", "low", sys.executable, "-c", WITH_ITS_OWN_TASKS, *marks)
-    commands = lab.process(prelude="from gpusession._cli import main\n")
-    commands("import gpusession._cli.park")
     eventually(lambda: all(mark.exists() for mark in marks))
     assert commands(f"main(['park', '{id}'])") == 0
+    for mark in marks:  # Until now the tasks could not end, however long the park took.
+        mark.unlink()
     time.sleep(7)
     lab.command("resume", id)
     assert lab.command("wait").returncode == 0

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from testbed.lab import eventually, has_ended
+from testbed.lab import alive, eventually, has_ended
 from testbed.standin import GiB
 
 from .conftest import Job, start_low
@@ -70,7 +70,7 @@ def test_a_kill_at_any_step(build, victims, step):
     for process in killed:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    eventually(lambda: not set(killed) & set(lab.detached()))
+    eventually(lambda: not alive(killed))
     lab.machine.go_on()
     if not lab.leases()[0]["memory"]:
         assert lab.machine.used(0) == 0
@@ -94,16 +94,21 @@ def test_a_parked_run_outlives_its_launcher_and_a_sigcont(lab):
 
 @pytest.mark.slow
 def test_run_under_a_shell_gets_no_hang_up_when_its_tracer_and_then_itself_are_killed(lab):
-    words = [sys.executable, "-m", "gpusession", "run", "--mem", "20G", *(job := Job(lab)).words]
+    run = sys.executable, "-m", "gpusession", "run", "--mem", "20G", "--priority", "low"
+    words = [*run, *(job := Job(lab)).words]
     shell = lab.process()
     pid = shell(f"import subprocess; subprocess.Popen({words}, preexec_fn=os.setpgrp).pid")
     job.check_runs()
-    lab.command("park", 1)
+    [command] = lab.machine.processes(0)
+    urgent = lab.colleague()
     [first] = helpers(lab, TRACER)
     first.kill()
-    eventually(lambda: tracer_of(lab.leases()[0]["pid"]) not in (0, first.pid))
+    eventually(lambda: tracer_of(command) not in (0, first.pid))
+    # The job counts as stopped until the new tracer has taken over. Then `run` rejoins the line.
+    eventually(lambda: lab.status()["queue"])
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: has_ended(psutil.Process(pid)))
+    urgent.kill()
     check_resumed(lab, 1, job)
     lab.command("cancel", 1)
 

@@ -45,6 +45,14 @@ def value(kernel, code):
     return kernel.run(code)["execute_result"]["data"]["text/plain"]
 
 
+def until_removed(gate):
+    """Code that makes this file, and runs for as long as it is there."""
+    return (
+        f"import os; open({str(gate)!r}, 'w').close()\n"
+        f"while os.path.exists({str(gate)!r}): time.sleep(0.02)\n"
+    )
+
+
 def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, kernel):
     assert (lab.leases()[0]["can_park"], lab.machine.parks) == (True, 0)
     urgent, later = lab.colleague("label='urgent'"), lab.waiter()
@@ -66,9 +74,9 @@ def test_it_parks_for_a_waiter_and_the_next_cell_goes_ahead_of_all_others(lab, k
             child.kill()
     assert value(kernel, "%%parked\nlen(gpusession.status().gpus)") == "1"
     assert "cannot be changed" in kernel.run("%%parked\ndev.release()")["error"]["evalue"]
-    outputs = kernel.run(
-        "cuda.work(pointer), saved", lambda m: m["msg_type"] == "display_data" and urgent.kill()
-    )
+    # Otherwise it would be parked for `later` 0.2 s after this cell.
+    cell = "dev = gpusession.acquire(park_after='1h'); cuda.work(pointer), saved"
+    outputs = kernel.run(cell, lambda m: m["msg_type"] == "display_data" and urgent.kill())
     assert outputs["execute_result"]["data"]["text/plain"] == "(None, 7)"
     assert "was parked at" in outputs["stream"]["text"]
     assert (lab.machine.used(0), later.done()) == (1000 * MiB, False)
@@ -80,7 +88,9 @@ def test_an_editors_questions_neither_hang_nor_crash_it(lab, kernel):
     assert client.complete("tensor.", **ask)["content"]["matches"] == []
     assert not client.inspect("tensor", **ask)["content"]["found"]
     for options in ({"silent": True}, {"store_history": False}):
-        assert client.execute("repr(tensor)", **options, **ask)["content"]["status"] == "error"
+        # Otherwise the kernel aborts the cells that come just after its reply.
+        reply = client.execute("repr(tensor)", stop_on_error=False, **options, **ask)
+        assert reply["content"]["status"] == "error"
     viewer = {"type": "request", "seq": 1, "command": "inspectVariables", "arguments": {}}
     client.control_channel.send(client.session.msg("debug_request", viewer))
     assert client.get_control_msg(timeout=30)["content"]["success"] is False
@@ -135,9 +145,11 @@ def test_one_that_might_use_the_gpu_is_not_parked(lab, kernel, code, why):
 
 @pytest.mark.slow
 def test_it_is_not_parked_while_a_cell_runs_and_can_shut_down_when_it_is(lab, kernel):
-    kernel.client.execute("time.sleep(4)")
+    kernel.client.execute(until_removed(gate := lab.folder / "gate"))
+    eventually(gate.exists)
     waiter = lab.waiter()
     assert not waiter.done(3)
+    gate.unlink()
     assert waiter.result() == 0
     kernel.client.shutdown()
     eventually(lambda: not kernel.manager.is_alive())
@@ -148,10 +160,12 @@ def test_it_is_not_parked_while_a_cell_runs_and_can_shut_down_when_it_is(lab, ke
 def test_a_cell_inside_the_first_one_does_not_end_that(lab):
     (lab.folder / "setup.ipy").write_text(START)
     with contextlib.closing(Kernel(lab)) as kernel:
-        kernel.client.execute(f"%run {lab.folder}/setup.ipy\ntime.sleep(4); cuda.synchronize()")
-        eventually(lambda: lab.machine.used(0))
+        rest = until_removed(gate := lab.folder / "gate") + "cuda.synchronize()"
+        kernel.client.execute(f"%run {lab.folder}/setup.ipy\n{rest}")
+        eventually(gate.exists)
         waiter = lab.waiter()
         assert not waiter.done(2)
+        gate.unlink()
         assert waiter.result() == 0
 
 

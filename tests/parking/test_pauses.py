@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from testbed.lab import eventually
+from testbed.lab import alive, eventually
 from testbed.standin import MiB
 
 from .conftest import Job, finish
@@ -52,7 +52,13 @@ def start(lab, door, job, *options):
             future = pool.submit(main, *{job.arguments})
         """)
     job.check_runs()
-    job.pid = next(lease["pid"] for lease in lab.leases() if lease["priority"] == "low")
+    # Until the launcher has handed the lease over, that has the launcher's PID.
+    [job.pid] = eventually(
+        lambda: (
+            {e["pid"] for e in lab.leases() if e["priority"] == "low"}
+            & lab.machine.processes(0).keys()
+        )
+    )
     return launcher
 
 
@@ -75,7 +81,7 @@ def test_it_is_paused_while_a_colleague_works_and_goes_on_afterwards(lab, door):
     assert 'paused for root "urgent"' in lab.command("status").stdout.replace(
         lab.leases()[0]["user"], "root"
     )
-    assert job.steps == steps
+    assert job.steps <= steps + 1  # It may have been locked between a step and the note of it.
     other("is_working = False")
     job.check_runs()
     (lab.folder / "stop").touch()
@@ -195,7 +201,7 @@ def test_a_kill_at_any_step_leaves_no_job_locked(lab, victims, step):
     for process in killed:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    eventually(lambda: not set(killed) & set(lab.detached()))
+    eventually(lambda: not alive(killed))
     lab.machine.go_on()
     job.check_runs()
     eventually(lambda: not any(lease["paused"] for lease in lab.leases()))
@@ -210,7 +216,7 @@ def test_with_every_helper_killed_the_next_command_unlocks_it(lab):
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in killed:
             action(process)
-    eventually(lambda: not set(killed) & set(lab.detached()))
+    eventually(lambda: not alive(killed))
     assert lab.machine.is_locked(job.pid)
     lab.command("history")
     job.check_runs()

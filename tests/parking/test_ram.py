@@ -39,9 +39,10 @@ def test_every_cgroup_above_the_process_counts_but_not_its_page_cache(tmp_path, 
 
 def test_two_that_park_at_one_moment_do_not_count_on_the_same_memory(build):
     spare = min(found.available - max(GiB, found.total // 20) for found in ram.limits(os.getpid()))
-    lab = build(Gpu(4 * spare // MiB * MiB), parking=3)
+    lab = build(Gpu(4 * spare // MiB * MiB))
+    lab.machine.stall("before", "Checkpoint")  # The first one's memory stays on its way out.
     for name in "ab":
         start_low(lab, Job(lab, name, int(0.7 * spare / MiB)), mem="0.5")
     lab.waiter()
     eventually(lambda: "of RAM" in lab.command("history").stdout)
-    assert lab.machine.parks == 0
+    eventually(lambda: lab.machine.is_stalled)
