@@ -117,7 +117,7 @@ def test_ctrl_c_while_logging_in_leaves_no_ssh(servers):
     os.killpg(user.pid, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         user.result()
-    assert eventually(lambda: not servers.client.detached(), within=1)
+    assert eventually(lambda: not servers.client.detached())
 
 
 def test_a_script_that_never_closes_its_cluster_exits_cleanly(servers, host, user):

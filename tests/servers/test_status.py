@@ -121,4 +121,4 @@ def test_ctrl_c_leaves_no_ssh(servers):
     with subprocess.Popen(argv, env=servers.client.env) as command:
         eventually(lambda: servers.client.detached("sleep"))
         os.kill(command.pid, signal.SIGINT)
-    assert eventually(lambda: not servers.client.detached(), within=3)
+    assert eventually(lambda: not servers.client.detached())

@@ -129,6 +129,17 @@ def test_a_task_that_goes_wrong_fails_alone(servers):
     assert len(user("client.gather(futures)")) == 3
 
 
+def test_a_first_task_that_crashes_between_two_looks_does_not_cost_the_host(servers):
+    servers.add("a")
+    servers.client.env["DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES"] = "0"
+    user = connect(servers, "['a']")
+    user("from gpusession.integrations._dask import pool; pool._PERIOD = 5")
+    with pytest.raises(RuntimeError, match="KilledWorker"):
+        user("client.submit(os._exit, 3).result()")
+    assert user("client.submit(abs, -1).result()") == 1
+    assert "no more workers" not in user.said
+
+
 def test_strict_ends_a_worker_that_exceeds_its_budget(servers):
     host = servers.add("a")
     servers.client.env["DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES"] = "0"

@@ -5,6 +5,8 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
+from dask.typing import Key
+from distributed import SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
@@ -27,6 +29,23 @@ def no_host_error(hosts: Sequence[Host]) -> NoGpuError:
     return NoGpuError(f"None of the hosts can serve this request.{causes}")
 
 
+class _FirstTasks(SchedulerPlugin):
+    """Notes at once that a new worker has a task, since it may crash before the pool's next look.
+
+    That would pass for a worker that could not start, and its host would get no more.
+    """
+
+    def __init__(self, scheduler: Scheduler, hosts: Sequence[Host]) -> None:
+        self._scheduler, self._hosts = scheduler, hosts
+
+    def transition(self, key: Key, start: Any, finish: Any, *arguments: Any, **_: Any) -> None:
+        if finish == "processing" and (worker := self._scheduler.tasks[key].processing_on):
+            for host in self._hosts:
+                launch = host.launches.get(str(worker.name))
+                if launch and launch.stage is Stage.STARTING:
+                    launch.stage, launch.busy_at = Stage.WORKING, time.monotonic()
+
+
 class Pool:
     """Keeps one request in each host's line for as long as tasks wait."""
 
@@ -42,6 +61,7 @@ class Pool:
         self._max_workers, self._max_time = max_workers, max_time
         self._results = Results(scheduler, keeper)
         scheduler.add_plugin(self._results)
+        scheduler.add_plugin(_FirstTasks(scheduler, hosts))
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, has_changed: asyncio.Event) -> None:
