@@ -7,8 +7,10 @@ from .report import Report
 def examine(python: str, timeout: float) -> Report:
     report = Report()
     machine = server.examine(report)
-    starts = machine and not machine.simulated and cuda_start.examine(report, max(timeout, 30))
-    for build in packages.examine(report, python, machine, timeout):
+    # *timeout* is for each framework. A short one must not make CUDA or Python look broken.
+    patience = max(timeout, 30)
+    starts = machine and not machine.simulated and cuda_start.examine(report, patience)
+    for build in packages.examine(report, python, machine, patience):
         if starts:
             trial.run(report, python, build, timeout)
     return report
