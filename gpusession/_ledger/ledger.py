@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _LOCK = "lock"
 _STAMP = 128
+_MOST_READS = 8
 #: A decision takes milliseconds. Whoever keeps the lock for this many seconds is stuck.
 _STUCK = 1.0
 #: Seconds between two tries for the lock: at first, at most for each process that has been seen to
@@ -53,7 +54,9 @@ class Ledger:
 
     def read(self, uuids: Collection[str]) -> Contents:
         """Read the entries. It takes no lock and writes nothing, so it never holds up a claim."""
-        for _ in range(2):  # A lease granted in mid-read looks unregistered, but only once.
+        entries = None
+        # A lease that is granted in mid-read looks unregistered, until the next read lists it.
+        for _ in range(_MOST_READS):
             with self.errors():
                 try:
                     with Folder(self.location) as folder:
@@ -61,8 +64,9 @@ class Ledger:
                 except FileNotFoundError:
                     contents = Contents()
             lost = unregistered(self.location, contents, uuids)
-            if not lost:
+            if not lost or contents.files == entries:
                 break
+            entries = contents.files
         contents.leases += lost
         return contents
 

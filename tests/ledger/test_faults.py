@@ -318,3 +318,28 @@ def test_missing_parents_of_the_folder_are_made_for_everyone(build):
     lab = build(1)
     lab.env["GPUSESSION_DIR"] = str(lab.folder / "a" / "b" / "ledger")
     assert [lab.user(uid, 0o077)("acquire(0.5).index") for uid in (1001, 1002)] == [0, 0]
+
+
+def test_leases_that_are_granted_during_a_read_are_not_taken_for_deleted_ones(build):
+    lab = build(1)
+    reader, claimants = lab.process(), [lab.process() for _ in range(3)]
+    reader(f"""
+        from gpusession._ledger import ledger
+        scan, gate, scans = ledger.scan, {str(lab.folder / "gate")!r}, []
+
+        def scan_and_wait(*arguments):
+            scans.append(scan(*arguments))
+            if len(scans) <= 3:
+                os.mkdir(gate)
+                while os.path.exists(gate):
+                    time.sleep(0.02)
+            return scans[-1]
+    """)
+    lab.holder("0.1, label='first'")
+    reader.start("ledger.scan = scan_and_wait; [lease.label for lease in status().gpus[0].leases]")
+    for claimant in claimants:
+        eventually(lambda: (lab.folder / "gate").exists() or reader.done())
+        assert not reader.done(), reader.result()
+        claimant("dev = acquire(0.1, label='late')")
+        (lab.folder / "gate").rmdir()
+    assert sorted(reader.result()) == ["first", "late", "late", "late"]
