@@ -1,5 +1,6 @@
 """A job that needs so many GiB, and fails as PyTorch would if its cap is smaller."""
 
+import contextlib
 import json
 import os
 import sys
@@ -24,9 +25,27 @@ def need(gibibytes, seconds=0.2):
     if gibibytes * GiB > cap:
         raise OutOfMemoryError(MESSAGE.format(gibibytes, cap / GiB))
     pointer = cuda.alloc(int(gibibytes * GiB))
-    time.sleep(seconds)
+    if seconds:
+        wait_until_measured()
+        time.sleep(seconds)
     cuda.free(pointer)
     return cap
+
+
+def wait_until_measured():
+    """Until this process or a launcher above it has read its memory, which a short job may escape.
+
+    It gives up after 3 s, since some tests have stopped or killed the launcher.
+    """
+    watchers, pid, deadline = set(), os.getpid(), time.monotonic() + 3
+    with contextlib.suppress(OSError):
+        while pid:  # psutil is slow to import.
+            watchers.add(pid)
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                pid = int(stat.read().rpartition(b")")[2].split()[1])
+    cuda.take_reader()
+    while cuda.take_reader() not in watchers and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 if __name__ == "__main__":

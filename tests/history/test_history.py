@@ -18,7 +18,10 @@ from testbed.standin import GiB, MiB
 from tests.compatibility.watching import kill_the_queue
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB. 7.00 GiB allowed"
-USE = "from testbed.standin.cuda import *; import time; context(); alloc(2**30); time.sleep(0.4)\n"
+USE = """
+from testbed.capped import wait_until_measured; from testbed.standin.cuda import *; import time
+context(); alloc(2**30); wait_until_measured(); time.sleep(0.4)
+"""
 PEAK = GiB + 500 * MiB
 
 

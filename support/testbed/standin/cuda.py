@@ -70,6 +70,13 @@ def work(pointer, load=50):
     _call("cuCtxSynchronize")
 
 
+def take_reader():
+    """The PID to which NVML has listed us last, or 0 if none since the last call. Stand-in only."""
+    pid = ctypes.c_int()
+    _call("cuStandinTakeReader", ctypes.byref(pid))
+    return pid.value
+
+
 def _device(ordinal):
     device = ctypes.c_int()
     _call("cuDeviceGet", ctypes.byref(device), ordinal)

@@ -31,7 +31,7 @@ class Device(ctypes.Structure):
 
 class Context(ctypes.Structure):
     _fields_ = (
-        *_numbers("stage device pid held wanted seen_ns worked_us load"),
+        *_numbers("stage device pid held wanted seen_ns worked_us load reader"),
         *_numbers("parking parked_bytes managed server command result"),
     )
 

@@ -3,6 +3,7 @@
 #include "cuda.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -317,6 +318,15 @@ int cuMemAlloc_v2(uint64_t *pointer, size_t bytes) {
 int cuMemAllocManaged(uint64_t *pointer, size_t bytes, unsigned flags) {
     TRY(cuMemAlloc_v2(pointer, bytes));
     current->record->managed = true;
+    return SUCCESS;
+}
+
+/* No driver has this. It tells which process has read our memory last, if any has since the last
+ * call, so that a job can hold its peak until its launcher has seen it.
+ */
+int cuStandinTakeReader(int *pid) {
+    TRY(check_context());
+    *pid = atomic_exchange(&current->record->reader, 0);
     return SUCCESS;
 }
 

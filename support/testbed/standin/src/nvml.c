@@ -315,6 +315,7 @@ static int list_processes(Kind kind, Device *device, unsigned *count, Process *l
         Context *context = &machine->contexts[i];
         if (context->stage != STAGE_ACTIVE) continue;
         if (&machine->devices[context->device] != device) continue;
+        context->reader = getpid();
         int64_t bytes = context->held;
         int pid = holder(context);
         if (pid > 0 && found++ < room) list[found - 1] = describe(device, pid, bytes);
