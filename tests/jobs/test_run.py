@@ -51,8 +51,7 @@ def test_the_shells_own_descriptors_and_a_script_without_a_first_line(build):
 
 
 def test_the_last_line_gives_the_peak_and_what_to_ask_for(build):
-    work = "from testbed.standin import GiB, cuda; import time; cuda.context()\n"
-    work += "block = cuda.alloc(4 * GiB); time.sleep(1); cuda.free(block); time.sleep(0.2)"
+    work = "from testbed.capped import need; import time; need(4); time.sleep(0.2)"
     done = build(1).command("run", "--mem", "16G", *python(work))
     assert done.stderr.endswith("; peak 4.5 GiB of 16.0 GiB on GPU 0; next time ask for --mem 6G\n")
     blind = build(1, pids="hidden").command("run", "--mem", "16G", *python(work))
@@ -72,9 +71,27 @@ def test_a_job_that_runs_out_of_memory_unseen_is_told_what_to_ask_for(build):
     assert blind.stderr.endswith(advice)
 
 
-def test_a_signal_arrives_once_whether_sent_to_the_wrapper_or_the_group(build):
-    job = build(1).process(prefix=(*RUN, "--"))
+def counting_signals(lab):
+    """A command that notes its signals, and the idle shell by which `run` tells whom they reach."""
+    job = lab.process(prefix=(*RUN, "--"))
     job(COUNT_SIGNALS)
+    eventually(lambda: lab.leases()[0]["job"])  # By then `run` has started both.
+    [canary] = (child for child in psutil.Process(job.pid).children() if child.name() == "sh")
+    return job, canary
+
+
+def test_a_signal_to_the_group_arrives_once_on_a_busy_machine(build):
+    job, canary = counting_signals(build(1))
+    canary.suspend()
+    eventually(lambda: canary.status() == psutil.STATUS_STOPPED)
+    os.killpg(job.pid, signal.SIGTERM)
+    job("time.sleep(0.3)")
+    canary.resume()
+    assert job("time.sleep(0.3); received") == [signal.SIGTERM]
+
+
+def test_a_signal_arrives_once_whether_sent_to_the_wrapper_or_the_group(build):
+    job, _ = counting_signals(build(1))
     expected = []
     for send in (os.killpg, os.kill):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -229,8 +246,8 @@ def test_the_c_locale_is_left_as_it_was(build):
 
 
 def test_the_advice_is_never_more_than_the_card(build):
-    work = "from testbed.standin.cuda import *; import time\n"
-    work += "context(); alloc(21 << 30); time.sleep(0.5)"
+    work = "from testbed.capped import *\n"
+    work += "cuda.context(); cuda.alloc(21 * GiB); wait_until_measured(); time.sleep(0.2)"
     assert "--mem all" in build(1).command("run", *python(work)).stderr
 
 

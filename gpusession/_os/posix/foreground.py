@@ -41,15 +41,12 @@ class Foreground:
         self._canary = _canary()
 
     def close(self) -> None:
-        self._end_canary()
+        canary, self._canary = self._canary, None
+        if canary:
+            canary.kill()
+            _end(canary)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-
-    def _end_canary(self) -> None:
-        canary, self._canary = self._canary, None
-        if canary is not None:
-            canary.kill()
-            canary.communicate()
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.signals[number] = time.monotonic()
@@ -75,16 +72,16 @@ class Foreground:
         A second copy would cut its clean-up short. A signal does not say who else got it, so
         we see whether it killed the canary, which is an idle process in the same group.
         """
-        if self._canary is None:
+        if (canary := self._canary) is None:
             return False
-        try:
-            died_of = -self._canary.wait(0.05)
-        except subprocess.TimeoutExpired:
-            return False
-        self._end_canary()
+        with suppress(subprocess.TimeoutExpired):  # systemd signals one process after another.
+            canary.wait(0.05)
         self._canary = _canary()
+        # On a busy machine it may not have had the CPU to die yet. So we see how it ends.
+        if _end(canary) != -number:
+            return False
         with suppress(OSError):
-            return died_of == number and os.getpgid(self.process.pid) == os.getpgrp()
+            return os.getpgid(self.process.pid) == os.getpgrp()
         return True
 
 
@@ -126,3 +123,12 @@ def _canary() -> subprocess.Popen[bytes] | None:
         return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=null, stderr=null)
     except OSError:
         return None
+
+
+def _end(canary: subprocess.Popen[bytes]) -> int:
+    """Closes its input, and returns its exit code. A signal that it has been sent comes first."""
+    try:
+        canary.communicate(timeout=3)
+    except subprocess.TimeoutExpired:  # It has been stopped.
+        canary.kill()
+    return canary.wait()
