@@ -114,11 +114,10 @@ def pause_all() -> None:
             warnings.filters.remove(entry)  # type: ignore[attr-defined]
     for thread in [background._pause() for background in list(_wanted)]:
         # Python counts the kernel's threads, and one is listed a moment longer than join() waits.
-        deadline = time.monotonic() + 0.1
-        while thread and os.path.exists(f"/proc/self/task/{thread.native_id}"):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.00005)
+        if thread and not thread.is_alive():
+            task, deadline = f"/proc/self/task/{thread.native_id}", time.monotonic() + 3
+            while os.path.exists(task) and time.monotonic() < deadline:
+                time.sleep(0.00005)
 
 
 def forget_inherited() -> None:
