@@ -189,6 +189,8 @@ class HeldLease:
         if not self.entry.intact():
             self.machine.ledger.save(self.entry)
             self.machine.ledger.wake_lookouts()
+        if self.record.parked:
+            self.activity.start()  # Its time away is not idle time.
         if self.record.parked or driver.parked is not None:
             return
         self._record_use()

@@ -20,6 +20,8 @@ from .tracer import CannotPark
 
 #: What another process needs, to find the machine that a parked job is on.
 _MACHINE_SETTINGS = ("GPUSESSION_DIR", "GPUSESSION_SIMULATE")
+#: How often `gpusession park` is tried for a job that is caught at a bad moment.
+_MOST_TRIES = 3
 
 
 class JobParker(Parker):
@@ -102,7 +104,9 @@ class JobParker(Parker):
         if (away or note) and not self.is_closed:
             self._recorder.unpark(note, was_refused=refusal is not None and not is_lost)
         if token := self._recorder.token_name:
-            orders.withdraw(self._recorder.folder, token, None if refusal else Order.RESUME)
+            # An order to park that stands is tried again at the next tick.
+            may_succeed = refusal is None or (refusal.by_chance and self._refusals < _MOST_TRIES)
+            orders.withdraw(self._recorder.folder, token, Order.RESUME if may_succeed else None)
         if self._in_charge:
             self._in_charge.close()
 

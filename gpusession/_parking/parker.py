@@ -238,12 +238,12 @@ class Parker:
                 lambda folder: machine.survey(folder, [self.lease.card.uuid]), time.monotonic()
             )
         except AcquireTimeoutError:
-            raise CannotPark("it was caught inside the ledger's lock") from None
+            raise CannotPark("it was caught inside the ledger's lock", by_chance=True) from None
         users = self.lease.users(snapshot)
         readings = {reading.card.uuid: reading for reading in snapshot.readings}
         reading = readings.get(self.lease.card.uuid)
         if users.keys() != set(checkpoint.pids) or reading is None or not reading.itemised:
-            raise CannotPark("its processes on the GPU were changing")
+            raise CannotPark("its processes on the GPU were changing", by_chance=True)
         checks.check_sharing(checkpoint.pids)
         nbytes = sum(users.values())
         if nbytes > checkpoint.nbytes:

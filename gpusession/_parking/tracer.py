@@ -13,9 +13,10 @@ from .._os.channel import Closed
 class CannotPark(Exception):
     """Says why a job is not parked, as the end of a sentence. The job is unharmed."""
 
-    def __init__(self, why: str, *, lasting: bool = False) -> None:
+    def __init__(self, why: str, *, lasting: bool = False, by_chance: bool = False) -> None:
+        """*by_chance* means that it was only caught at a bad moment."""
         super().__init__(why)
-        self.lasting = lasting
+        self.lasting, self.by_chance = lasting, by_chance
 
 
 class Tracer:

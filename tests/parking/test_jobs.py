@@ -1,5 +1,6 @@
 """Jobs of low priority give way, and `park` and `resume`."""
 
+import fcntl
 import os
 import shlex
 import signal
@@ -89,6 +90,44 @@ def test_it_goes_on_waiting_while_an_outsider_has_its_memory(lab):
     assert "as soon as it has room" in lab.command("resume", id).stderr
     outsider.kill()
     job.check_runs()
+
+
+def test_park_tries_again_if_it_catches_the_ledger_locked(lab):
+    [id] = lab.submit("--mem", "8G", *(job := Job(lab)).words)
+    job.check_runs()
+    lab.machine.stall("after", "Lock")
+    commands = command_line(lab).start(f"main(['park', '{id}'])")
+    eventually(lambda: lab.machine.is_stalled)
+    with open(lab.ledger / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lab.machine.go_on()
+        eventually(lambda: "inside the ledger's lock" in (lab.state / f"logs/{id}.log").read_text())
+    assert commands.result() == 0
+    assert lab.machine.used(0) == 0
+
+
+WORKS_AND_THEN_RESTS = """
+import os, time
+from testbed.standin import MiB, cuda
+cuda.context(); pointer = cuda.alloc(MiB)
+while not os.path.exists("rest"):
+    cuda.work(pointer); time.sleep(0.5)
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_its_time_away_does_not_make_it_idle(lab):
+    lab.env["GPUSESSION_IDLE"] = "3s"
+    [id] = lab.submit("--mem", "8G", sys.executable, "-c", WORKS_AND_THEN_RESTS, cwd=lab.folder)
+    eventually(lambda: any(lease["working"] for lease in lab.leases()))
+    assert lab.command("park", id).returncode == 0
+    (lab.folder / "rest").touch()
+    time.sleep(6)
+    resumed = time.monotonic()
+    lab.command("resume", id)
+    eventually(lambda: "has been idle" in (lab.state / f"logs/{id}.log").read_text())
+    assert time.monotonic() - resumed > 3
 
 
 @pytest.mark.parametrize("managed", [False, True])
