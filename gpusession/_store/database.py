@@ -180,15 +180,14 @@ class Store:
 
     def _transact(self, path: str, work: Callable[[Database], T], *, is_writing: bool) -> T:
         sqlite = load_sqlite()
-        opened: list[sqlite3.Connection | sqlite3.Cursor] = []
+        opened: list[Any] = []
         stop = DeferredStop()  # Stopped in here, we would hold up all of this user's jobs.
         try:
             try:
                 stop.begin()
-                opened.append(
-                    connection := sqlite.connect(path, timeout=self._timeout, isolation_level=None)
-                )
-                opened.append(cursor := connection.cursor())
+                # It gets no name before it is in the list, or a kept traceback could keep it open.
+                opened.append(sqlite.connect(path, timeout=self._timeout, isolation_level=None))
+                opened.append(cursor := opened[0].cursor())
                 db = Database(cursor)
                 # To delete the journal at each commit is slow, and a power cut could undo it.
                 db.execute("PRAGMA journal_mode=PERSIST")

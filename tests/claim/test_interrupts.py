@@ -88,6 +88,9 @@ def block(mem=0.5):
     with acquire(mem):
         pass
 
+# Otherwise the speed of the machine would decide which trials reach the store.
+from gpusession._claim import session_log
+session_log._BURST = 10**9
 block()
 """
 CASES = {
