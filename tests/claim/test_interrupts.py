@@ -109,7 +109,6 @@ CASES = {
     [*((case, False) for case in CASES), ("a claim", True), ("a release", True)],
 )
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_at_every_line(build, case, cuda_started):
     lab = build(1)
     lab.holder("0.5")

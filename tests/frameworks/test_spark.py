@@ -10,8 +10,6 @@ from gpusession import NoGpuError
 from testbed.lab import Lab, eventually
 from testbed.standin import GiB, Gpu, Machine, MiB
 
-pytestmark = pytest.mark.timeout(400)
-
 OFFER = 24 * GiB - 256 * MiB
 CLUSTER = """
 import pandas

@@ -51,7 +51,6 @@ def record_of(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_a_holder_killed_at_any_system_call_leaves_nothing(build):
     lab = build(1)
     lab.holder("0.5")

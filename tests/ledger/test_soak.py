@@ -6,7 +6,6 @@ from testbed.soak import FAULTS, soak
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_a_short_soak_finds_no_fault():
     result = soak("--processes", 60, "--grants", 400, "--seconds", 500)
     assert result["grants"] >= 400
@@ -16,7 +15,6 @@ def test_a_short_soak_finds_no_fault():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_the_soak_fails_without_the_ledgers_lock():
     # A race cannot be had on demand, so it gets several tries.
     tries = (

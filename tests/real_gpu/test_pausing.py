@@ -2,8 +2,6 @@
 
 import time
 
-import pytest
-
 from testbed.lab import eventually
 
 from .test_parking import TRAIN, check_all_run, steps, weights
@@ -18,7 +16,6 @@ if "_queue.runner" in " ".join(sys.orig_argv):
 """
 
 
-@pytest.mark.timeout(540)
 def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab):
     (lab.folder / "sitecustomize.py").write_text(HURRY)
     hurried = {"PYTHONPATH": f"{lab.folder}:{lab.env['PYTHONPATH']}"}
