@@ -88,9 +88,6 @@ def block(mem=0.5):
     with acquire(mem):
         pass
 
-# Otherwise the speed of the machine would decide which trials reach the store.
-from gpusession._claim import session_log
-session_log._BURST = 10**9
 block()
 """
 CASES = {
@@ -115,6 +112,9 @@ def test_at_every_line(build, case, cuda_started):
     prepare, work = CASES[case]
     job = lab.process()
     job(TRIAL + f"if {cuda_started}: acquire(0.25); cuda.context(); current().release()")
+    if case in ("a claim that waits in vain", "a release"):
+        # Otherwise the speed of the machine would decide which trials reach the store.
+        job("from gpusession._claim import session_log; session_log._BURST = 10**9")
     numbers = job(f"""
         for _ in range(2):  # The first time, it also imports and fills caches.
             {prepare}; numbers = lines_of(lambda: {work}); current() and current().release()

@@ -71,7 +71,7 @@ def work(pointer, load=50):
 
 
 def take_reader():
-    """The PID to which NVML has listed us last, or 0 if none since the last call. Stand-in only."""
+    """The last PID to ask NVML about us, or 0 if none has since the last call. Stand-in only."""
     pid = ctypes.c_int()
     _call("cuStandinTakeReader", ctypes.byref(pid))
     return pid.value

@@ -311,11 +311,12 @@ static int list_processes(Kind kind, Device *device, unsigned *count, Process *l
     unsigned room = list ? *count : 0, found = 0;
     if (shown && kind == GRAPHICS && device->display && found++ < room)
         list[0] = describe(device, DISPLAY_PID, device->display);
-    for (int64_t i = 0; shown && kind == COMPUTE && i < context_count(); i++) {
+    for (int64_t i = 0; kind == COMPUTE && i < context_count(); i++) {
         Context *context = &machine->contexts[i];
         if (context->stage != STAGE_ACTIVE) continue;
         if (&machine->devices[context->device] != device) continue;
         context->reader = getpid();
+        if (!shown) continue;
         int64_t bytes = context->held;
         int pid = holder(context);
         if (pid > 0 && found++ < room) list[found - 1] = describe(device, pid, bytes);

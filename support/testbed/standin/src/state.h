@@ -27,7 +27,7 @@ typedef struct {
 /* One process on one device. `wanted` runs ahead of `held` while an allocation is undecided. */
 typedef struct {
     Shared stage, device, pid, held, wanted, seen_ns, worked_us, load;
-    /* The last process to which NVML has listed this one. */
+    /* The last process that has asked NVML for the list that this one belongs in. */
     Shared reader;
     /* For parking: see checkpoint.c. A caller sets `command`, and the process's thread clears it. */
     Shared parking, parked_bytes, managed, server, command, result;
