@@ -79,7 +79,7 @@ def tests(session):
 def slow(session):
     """The tests that would take the default suite past five minutes."""
     install(session, "test", "jax", "-e", ".[monitor]")
-    pytest(session, "-n", "3", "-m", "slow")
+    pytest(session, "-n", "4", "-m", "slow")  # Many of them mostly wait.
 
 
 for version in nox.project.python_versions(PROJECT):
