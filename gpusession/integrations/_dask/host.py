@@ -47,6 +47,9 @@ class Launch:
     busy_at: float = field(default_factory=time.monotonic)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def note_work(self) -> None:
+        self.stage, self.busy_at = Stage.WORKING, time.monotonic()
+
 
 class Host:
     def __init__(self, name: str, python: str, on_change: Callable[[], None]) -> None:

@@ -43,7 +43,7 @@ class _FirstTasks(SchedulerPlugin):
             for host in self._hosts:
                 launch = host.launches.get(str(worker.name))
                 if launch and launch.stage is Stage.STARTING:
-                    launch.stage, launch.busy_at = Stage.WORKING, time.monotonic()
+                    launch.note_work()
 
 
 class Pool:
@@ -119,7 +119,7 @@ class Pool:
         if worker.status is Status.init:
             return
         if launch.stage is Stage.STARTING or worker.processing:
-            launch.stage, launch.busy_at = Stage.WORKING, now
+            launch.note_work()
         overdue = [task for task, seconds in worker.executing.items() if seconds > self._max_time]
         if overdue:
             limit = show_limit(self._max_time)
