@@ -24,6 +24,8 @@ class Candidate(NamedTuple):
     precedence: int = 0
     #: A reservation that is to come can hold back one job and not a shorter one.
     max_time: str | float | None = None
+    #: Equal for the batches into which edits have split one `submit`. 0 stands for its batch's id.
+    origin: int = 0
 
 
 def rank(candidate: Candidate) -> tuple[bool, int, int]:
@@ -37,14 +39,21 @@ def to_stand_in_line(
 ) -> list[Candidate]:
     """Choose the first candidate for each request, and return them in order.
 
-    Every place gets one before any gets more. Low jobs stay out of line until the normal ones for
-    their place have all started. The jobs that a rule holds back, whose ids are in *held_back*,
-    stay in line and keep out only their like.
+    Every place gets one before any gets more. The jobs of one `submit` keep their order, even if
+    edits have changed their requests. Low jobs stay out of line until the normal ones for their
+    place have all started. The jobs that a rule holds back, whose ids are in *held_back*, stay in
+    line and keep out only their like.
     """
     first_of_its_like: dict[tuple[str, str, str | float | None], Candidate] = {}
+    origins_in_line: set[tuple[str, int]] = set()
     for candidate in sorted(candidates, key=rank):
+        origin = candidate.place, candidate.origin or candidate.batch
+        if origin in origins_in_line:
+            continue
         like = candidate.place, candidate.request, candidate.max_time
-        first_of_its_like.setdefault(like, candidate)
+        first = first_of_its_like.setdefault(like, candidate)
+        if first.job not in held_back:
+            origins_in_line.add(origin)
     held = [c for c in first_of_its_like.values() if c.job in held_back][:MOST]
     firsts: dict[tuple[str, str], Candidate] = {}
     taken_by_normal: set[str] = set()

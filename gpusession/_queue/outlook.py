@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from .._core.backlog import Candidate, rank
@@ -38,12 +38,24 @@ def candidate_of(batch: Batch, job: int) -> Candidate:
     mem = options.get("mem")
     size = ("auto", parse_floor(mem)) if is_auto(mem) else parse_mem(mem)
     request = json.dumps([size, options.get("mps", False), low])
-    order = bool(batch.next), batch.precedence
-    return Candidate(job, batch.id, request, batch.place, low, *order, options.get("max_time"))
+    return Candidate(
+        job,
+        batch.id,
+        request,
+        batch.place,
+        low=low,
+        next=bool(batch.next),
+        precedence=batch.precedence,
+        max_time=options.get("max_time"),
+        origin=batch.origin,
+    )
 
 
-def prospects(db: Database) -> list[Prospect]:
-    """Returns all queued jobs. Their order is a forecast, since it also depends on others' jobs."""
+def prospects(db: Database, held_back: Collection[int]) -> list[Prospect]:
+    """Returns all queued jobs. Their order is a forecast, since it also depends on others' jobs.
+
+    *held_back* has the ids of the jobs in line that a house rule or their load keeps waiting.
+    """
     queued = jobs.queued(db)
     submitted = {job.id: job for job in queued if job.batch}
     running = queues.active_counts(db)
@@ -58,10 +70,12 @@ def prospects(db: Database) -> list[Prospect]:
     for id, count in running.items():
         running_of_origin[batches[id].origin] += count
 
-    positions, ahead = _positions(list(submitted.values()), batches, awaited)
+    positions, ahead = _positions(list(submitted.values()), batches, awaited, held_back)
 
     def waits_for(job: Job) -> str:
         batch = batches[job.batch or 0]
+        if job.id in held_back:
+            return "a rule: see status"
         if batch.held:
             return "--release"
         if awaited[batch.id]:
@@ -79,7 +93,10 @@ def prospects(db: Database) -> list[Prospect]:
 
 
 def _positions(
-    queued: Sequence[Job], batches: Mapping[int, Batch], awaited: Mapping[int, Sequence[int]]
+    queued: Sequence[Job],
+    batches: Mapping[int, Batch],
+    awaited: Mapping[int, Sequence[int]],
+    held_back: Collection[int],
 ) -> tuple[dict[int, _Position], dict[int, int]]:
     """Returns each job's position, and the job that must start before it may stand in line."""
     shapes = {id: _shape(batch) for id, batch in batches.items()}
@@ -93,7 +110,10 @@ def _positions(
         position = _Position(bool(batch.held), low, minus_precedence, 0)
         if not batch.held and not awaited[batch.id]:
             place = batch.queue, batch.place
-            lanes = [(place, candidate.request), (place, batch.origin)]
+            like = place, candidate.request, candidate.max_time
+            # A job that is held back has a lane of its own, which only its like join.
+            is_held_back = candidate.job in held_back or like in latest
+            lanes = [like] if is_held_back else [(place, candidate.request), (place, batch.origin)]
             before = [latest[lane] for lane in lanes if lane in latest]
             if not before and low and place in latest:
                 before = [latest[place]]
@@ -101,7 +121,7 @@ def _positions(
                 ahead[candidate.job] = last = max(before, key=lambda id: (positions[id], id))
                 position = position._replace(round=positions[last].round + 1)
             latest.update(dict.fromkeys(lanes, candidate.job))
-            if not low:
+            if not low and not is_held_back:
                 latest[place] = candidate.job
         positions[candidate.job] = position
 

@@ -198,15 +198,7 @@ class Runner:
             pid for pid, c in self._in_line.items() if states.get(c.job) is State.QUEUED
         }
         to_notify = [found.origin for found in notifications.pending(db) if found.is_due]
-        candidates = self._first_of_each_origin(candidates)
         return _Survey(candidates, hopeless, still_queued, to_notify, bool(ours or to_notify))
-
-    def _first_of_each_origin(self, candidates: list[Candidate]) -> list[Candidate]:
-        """The jobs of one `submit` keep their order, even if edits have changed their requests."""
-        firsts: dict[tuple[int, str], Candidate] = {}
-        for candidate in sorted(candidates, key=rank):
-            firsts.setdefault((self._batches[candidate.batch].origin, candidate.place), candidate)
-        return list(firsts.values())
 
     def _load_batches(self, db: Database, ids: list[int]) -> None:
         inode = self._store.inode()

@@ -149,6 +149,18 @@ def test_a_job_that_a_rule_holds_back_keeps_out_only_its_like():
     assert to_stand_in_line([long, low]) == [long]
 
 
+def test_edited_jobs_keep_their_order_but_pass_one_that_a_rule_holds_back():
+    large, small, smaller = (Candidate(n, n, f"{9 - n}G", "any", origin=1) for n in (1, 2, 3))
+    assert to_stand_in_line([large, small, smaller]) == [large]
+    assert to_stand_in_line([large, small, smaller], held_back=[1]) == [large, small]
+
+
+def test_an_edited_job_also_passes_one_that_is_like_another_submits_held_back_job():
+    held, alike = Candidate(1, 1, "8G", "any"), Candidate(2, 2, "8G", "any")
+    edited = Candidate(3, 3, "2G", "any", origin=2)
+    assert to_stand_in_line([held, alike, edited], held_back=[1]) == [held, edited]
+
+
 def test_a_job_that_is_to_go_next_replaces_its_like_that_a_rule_holds_back():
     held, urgent = Candidate(1, 1, "8G", "any"), Candidate(2, 2, "8G", "any", next=True)
     assert to_stand_in_line([held, urgent], held_back=[1]) == [urgent]

@@ -96,6 +96,23 @@ def test_a_queued_job_beneath_which_the_limit_is_lowered_waits_and_holds_up_no_o
 
 
 @slow
+def test_a_job_that_is_edited_to_fit_the_limit_passes_the_rest_of_its_batch(lab):
+    rule(lab, "")
+    outsiders = [lab.outsider(gpu, 22 * GiB) for gpu in (0, 1)]
+    first, second, edited = lab.submit("--file", "-", stdin="true\ntrue\ntrue")
+    rule(lab, "[limit]\ngpus = 0.5")
+    assert lab.command("edit", edited, "--mem", "2G").returncode == 0
+
+    def waits_for():
+        return {job["id"]: job["waits_for"] for job in lab.history("--queued")}
+
+    expected = {first: "a rule: see status", second: f"job {first} to start", edited: "room"}
+    eventually(lambda: waits_for() == expected)
+    outsiders[0].kill()
+    eventually(lambda: lab.states() == {first: "queued", second: "queued", edited: "done"})
+
+
+@slow
 def test_auto_and_its_retries_stay_within_the_limit(lab):
     rule(lab, "[limit]\ngpus = 0.5")
     for need in (1, 50):

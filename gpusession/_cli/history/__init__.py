@@ -20,8 +20,6 @@ from ..output import replace_unencodable
 from . import details, records, table
 from .records import Entry
 
-_A_RULE = "a rule: see status"
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_choice(parser, "all your jobs. A single id shows that job in full")
@@ -63,9 +61,8 @@ def _entries(store: Store, choice: Choice, options: argparse.Namespace) -> list[
     held_back = _held_back(store) if tells_waits else []
 
     def read(db: Database) -> list[Entry]:
-        prospects = outlook.prospects(db) if tells_waits else []
+        prospects = outlook.prospects(db, held_back) if tells_waits else []
         waits_for = {job.id: text for job, text in prospects}
-        waits_for |= {id: _A_RULE for id in held_back if id in waits_for}
         if options.queued:
             found = [job for job, _ in prospects]
             if choice:
