@@ -77,6 +77,14 @@ def alive(processes):
     return [process for process in processes if not has_ended(process)]
 
 
+def kill(processes):
+    """It returns once they have let go of their locks."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: not alive(processes))
+
+
 class Puppet:
     """Call it with code to run there. Its errors are raised here."""
 
@@ -266,6 +274,18 @@ class Lab:
                 ours = ours and name in (None, process.name())
                 found += [process] * (ours and all(p.pid != process.pid for p in self._puppets))
         return found
+
+    def kill_the_queue(self):
+        """Its runner, its supervisors and its running jobs, as when the machine goes down."""
+        while left := self.detached():
+            for process in left:  # First, so that none of them sees another die and records that.
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            kill(left)
+
+    def wait_until_recorded(self, id):
+        """A lease shows its job's id once both the ledger and the store have the command's PID."""
+        eventually(lambda: id in [lease["job"] for lease in self.leases()])
 
     def files(self):
         return sorted(set(os.listdir(self.ledger)) - {"lock"}) if self.ledger.exists() else []

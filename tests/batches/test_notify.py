@@ -3,9 +3,8 @@
 import psutil
 import pytest
 
-from testbed.lab import eventually
+from testbed.lab import eventually, kill
 
-from ..compatibility.watching import kill, kill_the_queue
 from .shortcuts import lines, output, said, until, wait_for_state, wait_in_line
 
 slow = pytest.mark.slow
@@ -64,7 +63,7 @@ def test_it_is_sent_after_a_reboot(lab):
     lab.colleague()
     lab.submit(*RECORD, "true")
     wait_in_line(lab, 1)
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     assert "`gpusession wait` runs it" in said(lab, "cancel", 1)
     output(lab, "wait")
     assert summaries(lab) == ["Job 1 ended: 1 cancelled."]
@@ -77,7 +76,7 @@ def test_a_kill_while_it_runs_does_not_lose_it(lab, victims):
     pid_file = lab.folder / "pid"
     command = psutil.Process(int(eventually(lambda: pid_file.exists() and pid_file.read_text())))
     if victims == "all":
-        kill_the_queue(lab)
+        lab.kill_the_queue()
     else:
         kill([command if victims == "command" else command.parent().parent()])
     lab.submit("sh", "-c", "sleep 0.5; touch gate")  # Its runner finds the command unsent.

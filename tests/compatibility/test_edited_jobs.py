@@ -6,7 +6,7 @@ from testbed.lab import eventually
 from testbed.standin import GiB
 
 from .releases import SECOND, TODAY
-from .watching import counted, kill_the_queue, starts, wait_for_states
+from .watching import counted, starts, wait_for_states
 
 pytestmark = pytest.mark.slow
 #: What a supervisor of that release does to start job 1, once it has its lease.
@@ -37,7 +37,7 @@ def test_its_runner_passes_a_held_job_over(lab, view):
     released, today = view(SECOND, lab), view(TODAY, lab)
     holder = submit_two_behind_a_holder(released)
     assert today.command("edit", 1, "--hold").returncode == 0
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     holder.kill()
     released.submit("sh", "-c", counted(lab, "third"))
     wait_for_states(lab, {1: "queued", 2: "done", 3: "done"})
@@ -71,7 +71,7 @@ def test_an_edit_beneath_its_runner_applies(lab, view):
 def test_a_store_that_only_it_has_written_is_read_and_left_as_it_is(lab, view):
     released, today = view(SECOND, lab), view(TODAY, lab)
     submit_two_behind_a_holder(released)
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     before = (lab.state / "jobs.db").read_bytes()
     assert [job["id"] for job in today.history("--queued", "--batch", 2)] == [1, 2]
     assert today.command("history", 1).returncode == 0

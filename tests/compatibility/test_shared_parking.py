@@ -3,12 +3,12 @@
 import psutil
 import pytest
 
-from testbed.lab import eventually, has_ended
+from testbed.lab import eventually, has_ended, kill
 from testbed.standin import GiB
 from tests.parking.conftest import Job, start_low
 
 from .releases import both_ways
-from .watching import GPUSESSION, kill, wait_for_states
+from .watching import GPUSESSION, wait_for_states
 
 slow = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from testbed.lab import eventually
 from testbed.standin import GiB
 
 from .releases import SECOND, TODAY, both_ways
-from .watching import GPUSESSION, NEEDS, counted, kill_the_queue, starts, wait_for_states
+from .watching import GPUSESSION, NEEDS, counted, starts, wait_for_states
 
 slow = pytest.mark.slow
 #: A label and an argument that the store has to encode.
@@ -65,7 +65,7 @@ def write_ended_jobs(lab):
     wait_for_states(lab, {cancelled: "running", lost: "running"})
     output(lab, "park", cancelled)
     output(lab, "cancel", cancelled)
-    kill_the_queue(lab)
+    lab.kill_the_queue()
 
     assert {(job["kind"], job["state"]) for job in lab.history()} == {
         *(("submit", state) for state in ("done", "failed", "timeout", "cancelled", "lost")),
@@ -92,7 +92,7 @@ def write_queued_jobs(lab):
     }.items():
         # Its name comes from the environment of its `submit`.
         [ids[name]] = lab.submit(*options, "sh", "-c", counted(lab, "$NAME"), NAME=name)
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     return ids, holder
 
 
@@ -253,7 +253,7 @@ def test_one_uses_the_sizes_that_the_other_has_learned(lab, view, one, other, do
 def test_the_releases_runner_leaves_a_size_with_a_plus_to_todays(lab, released, today):
     holder = lab.colleague()
     [newer] = today.submit("--mem", "2G+", "true")
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     holder.kill()
     [older] = released.submit("true")
     wait_for_states(lab, {newer: "queued", older: "done"})

@@ -34,7 +34,6 @@ from .watching import (
     NEEDS,
     all_logs,
     counted,
-    kill_the_queue,
     starts,
     wait_for_states,
 )
@@ -247,12 +246,12 @@ def test_a_running_wait_starts_a_killed_runner_again(lab, upgraded):
     holder = lab.colleague()
     lines = [counted(lab, name) for name in "abc"]
     ids = lab.submit("--file", "-", stdin="\n".join(lines))
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     # A puppet's processes are spared by `kill_the_queue`, and by the shell's `exec` this is one.
     wait = lab.process(prefix=("sh", "-c", f"exec {shlex.join(GPUSESSION)} wait"))
     wait_until_in_line(lab)  # It has started a runner, so it has imported all that it needs.
     upgraded()
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     holder.kill()
     wait_for_states(lab, dict.fromkeys(ids, "done"))
     assert wait.process.wait(30) == 0, wait.said

@@ -1,12 +1,7 @@
-"""Watching jobs and ending their helpers from outside, with no command of gpusession's."""
+"""Watching jobs from outside, with no command of gpusession's."""
 
-import contextlib
 import sys
 import time
-
-import psutil
-
-from testbed.lab import eventually, has_ended
 
 #: The start of a command line of gpusession's, and of a job that needs so many GiB.
 GPUSESSION = sys.executable, "-m", "gpusession"
@@ -25,23 +20,6 @@ def all_logs(lab):
     """What the jobs and their runners have written."""
     paths = sorted(lab.state.glob("*/*.log"))
     return "\n".join(f"{path.name}: {path.read_text()}" for path in paths)
-
-
-def kill(processes):
-    """It returns once they have let go of their locks."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    eventually(lambda: all(map(has_ended, processes)))
-
-
-def kill_the_queue(lab):
-    """Its runner, its supervisors and its running jobs, as when the machine goes down."""
-    while left := lab.detached():
-        for process in left:  # First, so that none of them sees another die and records that.
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
-        kill(left)
 
 
 def counted(lab, name):

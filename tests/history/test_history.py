@@ -15,7 +15,6 @@ import pytest
 from gpusession import TaskTimeoutError
 from testbed.lab import eventually
 from testbed.standin import GiB, MiB
-from tests.compatibility.watching import kill_the_queue
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB. 7.00 GiB allowed"
 USE = """
@@ -197,7 +196,7 @@ def test_a_store_that_cannot_be_used_fails_no_job_and_is_left_as_it_is(lab, dama
 def test_a_later_release_can_share_the_store(lab):
     holder = lab.colleague()
     lab.submit("true"), lab.submit("--mem", "1G", "true")
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     execute(lab, "ALTER TABLE jobs ADD COLUMN colour TEXT")
     execute(lab, """UPDATE batches SET options = '{"unknown": 1}' WHERE id = 1""")
     holder.kill()

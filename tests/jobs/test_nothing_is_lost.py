@@ -39,11 +39,6 @@ def kill(processes, number=signal.SIGKILL):
             process.send_signal(number)
 
 
-def wait_until_recorded(lab, id):
-    """A lease shows its job's id once both the ledger and the store have the command's PID."""
-    eventually(lambda: id in [lease["job"] for lease in lab.leases()])
-
-
 def supervisor_of(lab):
     command = eventually(lambda: lab.detached("bash"))[0]
     eventually(lambda: command.pid in [lease["pid"] for lease in lab.leases()])
@@ -152,7 +147,7 @@ def test_twenty_submits_at_once(lab):
 @pytest.mark.slow
 def test_a_broken_ledger_does_not_empty_the_queue(lab):
     lines(lab, until(lab, "gate"), "true", "true", options=("--max-running", 1))
-    wait_until_recorded(lab, 1)  # Until then its supervisor may make the lock anew.
+    lab.wait_until_recorded(1)  # Until then its supervisor may make the lock anew.
     (lab.ledger / "lock").unlink()
     (lab.ledger / "lock").mkdir()
     (lab.folder / "gate").touch()
@@ -262,7 +257,7 @@ def test_cancel_ends_a_command_that_has_closed_its_descriptors_and_lost_its_supe
     program = "import os; os.closerange(3, 1024); os.execvp('sleep', ['sleep', '600'])"
     [id] = lab.submit(sys.executable, "-c", program)
     [command] = eventually(lambda: lab.detached("sleep"))
-    wait_until_recorded(lab, id)
+    lab.wait_until_recorded(id)
     command.parent().kill()
     eventually(lambda: not lab.leases())
     assert lab.history()[0]["state"] == "running"

@@ -75,7 +75,7 @@ def counting_signals(lab):
     """A command that notes its signals, and the idle shell by which `run` tells whom they reach."""
     job = lab.process(prefix=(*RUN, "--"))
     job(COUNT_SIGNALS)
-    eventually(lambda: lab.leases()[0]["job"])  # By then `run` has started both.
+    lab.wait_until_recorded(1)  # By then `run` has started both.
     [canary] = (child for child in psutil.Process(job.pid).children() if child.name() == "sh")
     return job, canary
 

@@ -16,7 +16,6 @@ from gpusession._queue.jobs_file import read_commands
 from gpusession.errors import InvalidRequestError
 from testbed.lab import alive, eventually, needs_root
 from testbed.standin import GiB
-from tests.compatibility.watching import kill_the_queue
 
 
 @pytest.fixture
@@ -360,7 +359,7 @@ def test_inside_a_slurm_job_the_queue_is_its_own(lab):
     holder, slurm = lab.colleague(), {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
     assert "end with Slurm job 7" in lab.command("submit", "true", **slurm).stderr
     eventually(lambda: in_line(lab))
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     holder.kill()
     outside = lab.command("wait", 1)
     assert (outside.returncode, "queue of Slurm job 7 has stalled" in outside.stderr) == (1, True)
@@ -427,7 +426,7 @@ def test_an_error_that_was_handled_is_not_the_cause(lab):
 def test_a_job_of_a_later_release_is_named_as_one(lab):
     lab.colleague()
     [id] = lab.submit("true")
-    kill_the_queue(lab)
+    lab.kill_the_queue()
     with contextlib.closing(sqlite3.connect(lab.state / "jobs.db")) as db, db:
         for table in ("jobs", "batches"):
             db.execute(f"UPDATE {table} SET options = ?", ['{"colour": 1}'])

@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from testbed.lab import alive, eventually, has_ended
+from testbed.lab import eventually, has_ended, kill
 from testbed.standin import GiB
 
-from .conftest import Job, start_low
+from .conftest import Job, command_line, start_low
 
 
 def helpers(lab, which):
@@ -62,15 +62,11 @@ def test_a_kill_at_any_step(build, victims, step):
     [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words)
     job.check_runs()
     lab.machine.stall(*step)
-    commands = lab.process(prelude="from gpusession._cli import main\n")
+    commands = command_line(lab)
     commands.start(f"main(['park', '{id}']); main(['resume', '{id}'])")
     eventually(lambda: lab.machine.is_stalled)
     commands.kill()
-    killed = helpers(lab, victims)
-    for process in killed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    eventually(lambda: not alive(killed))
+    kill(helpers(lab, victims))
     lab.machine.go_on()
     if not lab.leases()[0]["memory"]:
         assert lab.machine.used(0) == 0

@@ -1,6 +1,5 @@
 """A low job is paused while others work, and no job is ever left locked."""
 
-import contextlib
 import os
 import signal
 import sys
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from testbed.lab import alive, eventually
+from testbed.lab import alive, eventually, kill
 from testbed.standin import MiB
 
 from .conftest import Job, finish
@@ -197,11 +196,7 @@ def test_a_kill_at_any_step_leaves_no_job_locked(lab, victims, step):
     eventually(lambda: lab.machine.is_stalled)
     supervisor = psutil.Process(job.pid).parent()
     # The queue's runner is spared. It is what is left to unlock the job if both of these die.
-    killed = [supervisor] * (victims != TRACER) + helpers(lab, TRACER) * (victims != LAUNCHER)
-    for process in killed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    eventually(lambda: not alive(killed))
+    kill([supervisor] * (victims != TRACER) + helpers(lab, TRACER) * (victims != LAUNCHER))
     lab.machine.go_on()
     job.check_runs()
     eventually(lambda: not any(lease["paused"] for lease in lab.leases()))
