@@ -35,7 +35,8 @@ from typing import NamedTuple
 from .sizes import show
 from .sizing import Outcome
 
-#: The exit codes that gpusession gives a job, which are those of the `timeout` command.
+#: The exit codes that gpusession gives a job, which are those of the `timeout` command. The first
+#: is for ``max_time``. A job whose wait has timed out never ran, and has no code.
 TIMED_OUT, FAILURE, CANNOT_RUN, NOT_FOUND = 124, 125, 126, 127
 _LONGEST_ERROR = 500
 
