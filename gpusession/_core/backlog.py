@@ -1,11 +1,14 @@
 """Which of a user's queued jobs stand in the machine's line. The rest wait their turn unseen."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 #: How many different requests for the same GPUs stand in line at once, and how many in all.
 MOST_PER_PLACE, MOST = 4, 16
+
+#: Equal for jobs that a rule treats alike.
+Like = tuple[str, str, str | float | None]
 
 
 class Candidate(NamedTuple):
@@ -27,11 +30,26 @@ class Candidate(NamedTuple):
     #: Equal for the batches into which edits have split one `submit`. 0 stands for its batch's id.
     origin: int = 0
 
+    @property
+    def like(self) -> Like:
+        return self.place, self.request, self.max_time
+
 
 def rank(candidate: Candidate) -> tuple[bool, int, int]:
     """Return the sort key: normal jobs first, and among them the latest that is to go next."""
     precedence = (candidate.precedence or candidate.batch) if candidate.next else 0
     return candidate.low, -precedence, candidate.job
+
+
+def find_held_back(
+    candidates: Iterable[Candidate], verdicts: Mapping[int, bool], held_before: Collection[Like]
+) -> set[int]:
+    """Return the ids of the jobs that a rule holds back. *verdicts* says that of the jobs in line.
+
+    Until it stands in line, a job is taken to be held back if its like was. Otherwise each start
+    of a sweep would cost the jobs that have passed that sweep their places.
+    """
+    return {c.job for c in candidates if verdicts.get(c.job, c.like in held_before)}
 
 
 def to_stand_in_line(
@@ -44,14 +62,13 @@ def to_stand_in_line(
     place have all started. The jobs that a rule holds back, whose ids are in *held_back*, stay in
     line and keep out only their like.
     """
-    first_of_its_like: dict[tuple[str, str, str | float | None], Candidate] = {}
+    first_of_its_like: dict[Like, Candidate] = {}
     origins_in_line: set[tuple[str, int]] = set()
     for candidate in sorted(candidates, key=rank):
         origin = candidate.place, candidate.origin or candidate.batch
         if origin in origins_in_line:
             continue
-        like = candidate.place, candidate.request, candidate.max_time
-        first = first_of_its_like.setdefault(like, candidate)
+        first = first_of_its_like.setdefault(candidate.like, candidate)
         if first.job not in held_back:
             origins_in_line.add(origin)
     held = [c for c in first_of_its_like.values() if c.job in held_back][:MOST]

@@ -69,8 +69,13 @@ def prospects(db: Database, held_back: Collection[int]) -> list[Prospect]:
     running_of_origin: Counter[int] = Counter()
     for id, count in running.items():
         running_of_origin[batches[id].origin] += count
+    full = {
+        batch.id
+        for batch in batches.values()
+        if batch.max_running and running_of_origin[batch.origin] >= batch.max_running
+    }
 
-    positions, ahead = _positions(list(submitted.values()), batches, awaited, held_back)
+    positions, ahead = _positions(list(submitted.values()), batches, awaited, held_back, full)
 
     def waits_for(job: Job) -> str:
         batch = batches[job.batch or 0]
@@ -82,7 +87,7 @@ def prospects(db: Database, held_back: Collection[int]) -> list[Prospect]:
             return f"{name_jobs(awaited[batch.id])} to succeed"
         if job.id in ahead:
             return f"job {ahead[job.id]} to start"
-        if batch.max_running and running_of_origin[batch.origin] >= batch.max_running:
+        if batch.id in full:
             return f"--max-running {batch.max_running}"
         return "the machine" if (job.note or "").startswith(jobs.CANNOT_START) else "room"
 
@@ -97,8 +102,12 @@ def _positions(
     batches: Mapping[int, Batch],
     awaited: Mapping[int, Sequence[int]],
     held_back: Collection[int],
+    full: Collection[int],
 ) -> tuple[dict[int, _Position], dict[int, int]]:
-    """Returns each job's position, and the job that must start before it may stand in line."""
+    """Returns each job's position, and the job that must start before it may stand in line.
+
+    *full* has the ids of the batches that are at their `--max-running`.
+    """
     shapes = {id: _shape(batch) for id, batch in batches.items()}
     candidates = [shapes[job.batch or 0]._replace(job=job.id) for job in queued]
     positions: dict[int, _Position] = {}
@@ -110,10 +119,14 @@ def _positions(
         position = _Position(bool(batch.held), low, minus_precedence, 0)
         if not batch.held and not awaited[batch.id]:
             place = batch.queue, batch.place
-            like = place, candidate.request, candidate.max_time
-            # A job that is held back has a lane of its own, which only its like join.
-            is_held_back = candidate.job in held_back or like in latest
-            lanes = [like] if is_held_back else [(place, candidate.request), (place, batch.origin)]
+            like = batch.queue, candidate.like
+            lanes: list[object]
+            if candidate.job in held_back or like in latest:
+                lanes = [like]
+            elif batch.id in full:
+                lanes = [(place, batch.origin)]
+            else:
+                lanes = [(place, batch.origin), (place, candidate.request)]
             before = [latest[lane] for lane in lanes if lane in latest]
             if not before and low and place in latest:
                 before = [latest[place]]
@@ -121,7 +134,7 @@ def _positions(
                 ahead[candidate.job] = last = max(before, key=lambda id: (positions[id], id))
                 position = position._replace(round=positions[last].round + 1)
             latest.update(dict.fromkeys(lanes, candidate.job))
-            if not low and not is_held_back:
+            if not low and (place, candidate.request) in lanes:  # Low jobs wait for such a job.
                 latest[place] = candidate.job
         positions[candidate.job] = position
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from .._core.backlog import Candidate, rank, to_stand_in_line
+from .._core.backlog import Candidate, Like, find_held_back, rank, to_stand_in_line
 from .._core.durations import parse_duration, show_limit
 from .._core.lifecycle import ENDED, FAILURE, Ending, State, Stop, describe_code
 from .._core.model import Waiter
@@ -102,6 +102,7 @@ class Runner:
         self._inode: int | None = None
         #: By PID, the supervisors whose jobs have not started yet.
         self._in_line: dict[int, Candidate] = {}
+        self._held_likes: set[Like] = set()
         #: By the job's id.
         self._retry_at: dict[int, float] = {}
         self._crashes: Counter[int] = Counter()
@@ -139,8 +140,10 @@ class Runner:
             survey = self._store.read(self._survey)
 
         waiters = self._waiters(survey.still_queued)
-        held_back = [self._in_line[pid].job for pid in waiters if waiters[pid].is_held_back]
+        verdicts = {self._in_line[pid].job: waiter.is_held_back for pid, waiter in waiters.items()}
+        held_back = find_held_back(survey.candidates, verdicts, self._held_likes)
         wanted = to_stand_in_line(survey.candidates, held_back)
+        self._held_likes = {candidate.like for candidate in wanted if candidate.job in held_back}
         newcomers = [
             candidate
             for candidate in wanted

@@ -114,6 +114,14 @@ def test_jobs_that_have_started_are_named_and_left_alone(lab):
 
 
 @slow
+def test_a_batch_at_its_max_running_keeps_no_other_job_waiting(lab):
+    lines(lab, until("gate"), "true", options=["--mem", "20G", "--max-running", 1])
+    wait_for_state(lab, 1, "running")
+    lab.submit("--mem", "20G", "true")
+    assert column(lab, "waits_for", "--queued") == ["--max-running 1", "room"]
+
+
+@slow
 def test_max_running_counts_the_whole_submit(lab):
     lines(lab, *[f"{until('gate')}; sleep 0.3"] * 4, options=["--mem", "2G", "--max-running", 1])
     wait_for_state(lab, 1, "running")

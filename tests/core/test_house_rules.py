@@ -3,7 +3,7 @@
 import pytest
 
 from gpusession._core import queue, turns
-from gpusession._core.backlog import Candidate, to_stand_in_line
+from gpusession._core.backlog import Candidate, find_held_back, to_stand_in_line
 from gpusession._core.model import Card, Holder, Lease, Offer, Part, Reading, Snapshot, Waiter, Want
 from gpusession._core.policy import Policy, Reservation
 from gpusession._core.sizes import WHOLE, GiB, Size
@@ -159,6 +159,14 @@ def test_an_edited_job_also_passes_one_that_is_like_another_submits_held_back_jo
     held, alike = Candidate(1, 1, "8G", "any"), Candidate(2, 2, "8G", "any")
     edited = Candidate(3, 3, "2G", "any", origin=2)
     assert to_stand_in_line([held, alike, edited], held_back=[1]) == [held, edited]
+
+
+def test_the_next_job_of_a_sweep_counts_as_held_back_until_its_own_verdict():
+    started, following = (Candidate(n, 1, "auto", "any") for n in (1, 2))
+    candidates = [following, Candidate(9, 2, "20G", "any", origin=1)]
+    assert find_held_back(candidates, {9: False}, {started.like}) == {2}
+    assert find_held_back(candidates, {9: False, 2: False}, {started.like}) == set()
+    assert find_held_back(candidates, {9: False}, set()) == set()
 
 
 def test_a_job_that_is_to_go_next_replaces_its_like_that_a_rule_holds_back():

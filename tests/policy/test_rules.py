@@ -106,10 +106,17 @@ def test_a_job_that_is_edited_to_fit_the_limit_passes_the_rest_of_its_batch(lab)
     def waits_for():
         return {job["id"]: job["waits_for"] for job in lab.history("--queued")}
 
+    def place_of_the_edited():
+        return [waiter["pid"] for waiter in lab.status()["queue"] if waiter["job"] == edited]
+
     expected = {first: "a rule: see status", second: f"job {first} to start", edited: "room"}
     eventually(lambda: waits_for() == expected)
+    place = eventually(place_of_the_edited)
+    assert lab.command("cancel", first).returncode == 0
+    eventually(lambda: waits_for() == {second: "a rule: see status", edited: "room"})
+    assert eventually(place_of_the_edited) == place
     outsiders[0].kill()
-    eventually(lambda: lab.states() == {first: "queued", second: "queued", edited: "done"})
+    eventually(lambda: lab.states() == {first: "cancelled", second: "queued", edited: "done"})
 
 
 @slow
