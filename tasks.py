@@ -55,7 +55,7 @@ def demo():
         env["GPUSESSION_SIMULATE"] = env.get("GPUSESSION_SIMULATE") or "2x24GiB"
         print(f"Using simulated GPUs ({env['GPUSESSION_SIMULATE']}); the training runs on the CPU.")
     python = sys.executable
-    needed = ["gpusession", "filelock", "pynvml", "numpy", *(["cupy"] if major else [])]
+    needed = ["gpusession", "pynvml", "numpy", *(["cupy"] if major else [])]
     check = [python, "-c", f"import {', '.join(needed)}"]
     if subprocess.call(check, cwd=ROOT / "examples", stderr=subprocess.DEVNULL):
         python = python_with("--editable", ".", "numpy", *(cupy_packages(major) if major else []))

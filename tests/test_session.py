@@ -108,7 +108,7 @@ def test_a_wait_that_ends_badly_leaves_nothing(build, ending):
     lab.holder()
     files, job = lab.files(), lab.process()
     state = "dict(os.environ), len(sys.meta_path), threading.active_count(), current()"
-    job("import filelock, pynvml; gpusession.Session")
+    job("import pynvml; gpusession.Session")
     before, descriptors = job(state), job("len(os.listdir('/proc/self/fd'))")
     if ending == "timeout":
         job.start("acquire(0.5, timeout=1)")  # The wait may be over before we have seen it.

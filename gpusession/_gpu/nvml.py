@@ -3,11 +3,8 @@
 import functools
 import importlib
 import os
-import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from .. import _schedulers
@@ -185,13 +182,6 @@ class Nvml(Gpus):
 
     def _start(self) -> None:
         _check_module("NVMLError")
-        if "filelock" not in sys.modules:
-            # The driver takes 17 ms to start, without the GIL. That pays for our slowest import.
-            with suppress(RuntimeError):  # No thread can be started.
-                early = threading.Thread(target=_start_early, name="gpusession-nvml")
-                early.start()
-                importlib.import_module("filelock")
-                early.join()
         if self._pid != os.getpid():  # A forked child has to start NVML anew.
             if isinstance(error := _ask("Init"), Exception):
                 raise _unavailable(error)
@@ -254,13 +244,6 @@ def _check_module(*needed: str) -> None:
             "Run `pip uninstall nvidia-ml-py3 pynvml`, and then "
             "`pip install --force-reinstall nvidia-ml-py`.",
         )
-
-
-def _start_early() -> None:
-    """Start the driver in a thread. Any error comes again in the thread that can report it."""
-    _ask("Init")
-    for index in range(facts.number(_ask("DeviceGetCount"), 0, _MOST_DEVICES) or 0):
-        _ask("DeviceGetHandleByIndex", index)
 
 
 def _unavailable(answer: object) -> Unavailable:

@@ -48,8 +48,6 @@ _ORDINARY_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.S
 def serve(state: str, ledger: str, allocation: str, *lock_fds: str) -> None:
     """It is handed its own lock, and the one that all releases share if that was free."""
     _reset_signals()
-    import filelock  # noqa: F401 (Each supervisor would otherwise import it for itself.)
-
     store, queue = Store(StateFolder(state)), Queue(ledger, allocation)
     locks = [Descriptor(int, fd) for fd in lock_fds]
     for lock in locks:

@@ -4,8 +4,6 @@ import sys
 
 import pytest
 
-from testbed.timing import BASELINE
-
 #: Parts of gpusession. A package stands for all of its modules.
 NOT_BEFORE_THE_GRANT = [
     # Jobs, their store, parking and the command line.
@@ -19,7 +17,7 @@ NOT_BEFORE_THE_GRANT = [
     *("_gpu.mps", "_gpu.relay", "_schedulers.containers", "_schedulers.mps_limit"),
     *("_schedulers.slurm", "_schedulers.spark", "_core.models"),
 ]
-#: Slow parts of the standard library. Some versions of `filelock` load a few of them anyway.
+#: Slow parts of the standard library.
 SLOW_TO_IMPORT = {
     *("argparse", "asyncio", "concurrent", "dataclasses", "html", "http", "inspect", "logging"),
     *("multiprocessing", "pickle", "pkgutil", "socket", "sqlite3", "ssl", "subprocess", "tomllib"),
@@ -43,9 +41,9 @@ def test_an_uncontended_claim_loads_no_other_part_of_gpusession(build, arguments
     assert {m for m in loaded for part in NOT_BEFORE_THE_GRANT if is_within(m, part)} == set()
 
 
-def test_an_uncontended_claim_loads_no_slow_package_beyond_the_baseline(build):
+def test_an_uncontended_claim_loads_no_slow_package_beyond_pynvml(build):
     lab = build(2)
     loaded = modules_after(lab, "import gpusession; gpusession.acquire(0.1)")
-    added = {module.partition(".")[0] for module in loaded - modules_after(lab, BASELINE)}
+    added = {module.partition(".")[0] for module in loaded - modules_after(lab, "import pynvml")}
     assert added - sys.stdlib_module_names == {"gpusession"}
     assert added & SLOW_TO_IMPORT == set()

@@ -27,7 +27,6 @@ assert sys.platform == "linux"
 
 #: What every worker imports on its way to a task, and after it.
 _OURS = (
-    "filelock",
     "platformdirs",
     "gpusession._executor.pickling",
     "gpusession._executor.sending.children",

@@ -8,20 +8,21 @@ assert sys.platform != "win32"
 
 
 def try_lock(fd: int) -> bool:
-    import filelock  # The first claim imports it while it waits for the driver to start.
-
-    return filelock.lock_descriptor(fd, blocking=False)
-
-
-def unlock(fd: int) -> None:
-    import filelock
-
-    filelock.unlock_descriptor(fd)
+    """It is the lock that earlier releases take through `filelock`, which is slow to import."""
+    return _try_flock(fd, fcntl.LOCK_EX)
 
 
 def try_shared_lock(fd: int) -> bool:
+    return _try_flock(fd, fcntl.LOCK_SH)
+
+
+def unlock(fd: int) -> None:
+    fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def _try_flock(fd: int, kind: int) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True

@@ -10,8 +10,8 @@ from . import api
 
 assert sys.platform == "win32"
 
-#: A locked byte cannot be read, so the lock lies far past any content. That rules out filelock's,
-#: which is on the first byte, where waiters read who is keeping them.
+#: A locked byte cannot be read, so the lock lies far past any content. At the start of the file,
+#: waiters read who is keeping them.
 _LOCKED_BYTE = 2**30
 _AT_ONCE, _EXCLUSIVE = 1, 2
 _LOCK_VIOLATION, _NOT_LOCKED = 33, 158
