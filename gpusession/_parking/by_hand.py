@@ -44,24 +44,34 @@ def park(store: Store, id: int) -> str | None:
     return job.note
 
 
-def resume(store: Store, id: int) -> Job:
-    """Blocks until the job runs or stands first in line, and returns the job as it is then."""
+def resume(store: Store, id: int) -> tuple[Job, bool]:
+    """Blocks until the job runs or stands first in line.
+
+    Returns the job as it is then, and whether someone is still bringing it back.
+    """
     job = _active_job(store, id)
     token, deadline = job.token or "", time.monotonic() + 3
     if not job.parking:
         orders.withdraw(store.folder, token)
-        return job
+        return job, False
     orders.give(store.folder, token, Order.RESUME)
     if lock := orders.take_charge(store.folder, token):  # Its launcher has died.
         arguments, env = [store.folder.path, id], unpinned(os.environ)
         helper.start_detached("_parking.rescuer_main", arguments, env=env, fds=[lock.fd])
         lock.drop()
-    while job.parking and not job.ended and orders.has_someone_in_charge(store.folder, token):
-        if time.monotonic() > deadline + (0 if _has_left(job) else _RESTORE_TIMEOUT):
+    # If a job ends as soon as it is back, its launcher lets go of it before it records the end.
+    last_in_charge = time.monotonic()
+    while job.parking and not job.ended:
+        now = time.monotonic()
+        if orders.has_someone_in_charge(store.folder, token):
+            last_in_charge = now
+            if now > deadline + (0 if _has_left(job) else _RESTORE_TIMEOUT):
+                return _read(store, id), True
+        elif now > last_in_charge + _LAUNCHER_TIMEOUT:
             break
         time.sleep(0.05)
         job = _read(store, id)
-    return _read(store, id)
+    return _read(store, id), False
 
 
 def _active_job(store: Store, id: int) -> Job:

@@ -65,6 +65,32 @@ def test_it_gives_way_to_another_user(lab):
     job.check_runs()
 
 
+#: The launcher records no return, as when the job ends at once, and it is slow to record the end.
+RECORDS_ONLY_THE_END = """
+import sys, time
+if "_queue.runner" in " ".join(sys.orig_argv):
+    from gpusession._store.recorder import Recorder
+    conclude = Recorder.conclude
+    def conclude_later(*arguments, **options):
+        time.sleep(1)
+        return conclude(*arguments, **options)
+    Recorder.unpark, Recorder.conclude = lambda *_, **__: None, conclude_later
+"""
+
+
+@pytest.mark.slow
+def test_resume_succeeds_for_a_job_that_ends_as_soon_as_it_is_back(lab):
+    (lab.folder / "sitecustomize.py").write_text(RECORDS_ONLY_THE_END)
+    path = f"{lab.folder}:{lab.env['PYTHONPATH']}"
+    [id] = lab.submit("--mem", "20G", *(job := Job(lab)).words, PYTHONPATH=path)
+    job.check_runs()
+    assert lab.command("park", id).returncode == 0
+    (lab.folder / "stop").touch()
+    resumed = lab.command("resume", id)
+    assert resumed.returncode == 0, resumed.stderr
+    eventually(lambda: lab.states()[id] == "done")
+
+
 def test_park_and_resume_by_hand(lab):
     [id] = lab.submit(*(job := Job(lab)).words)
     job.check_runs()
