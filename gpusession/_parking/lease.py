@@ -108,7 +108,7 @@ class ParkableLease:
         """Frees its room. The parts go first, or they would count as leases of their own."""
 
         def write(folder: Folder) -> None:
-            for lease in reversed(self.with_parts(scan(folder, self.machine.uuids).leases)):
+            for lease in reversed(self._to_rewrite(folder)):
                 if not lease.released:
                     parked = Parked(time.time(), self._own_budget(lease))
                     self._write(folder, lease._replace(parked=parked))
@@ -146,7 +146,7 @@ class ParkableLease:
 
     def take_back(self, folder: Folder, room: accounting.Room | None = None) -> None:
         uuid = self.card.uuid
-        for lease in self.with_parts(scan(folder, self.machine.uuids).leases):
+        for lease in self._to_rewrite(folder):
             if lease.parked:
                 # What it used beyond its budget must not look free while it is on its way back.
                 raised = self._raised if lease.id == self.id else None
@@ -163,7 +163,7 @@ class ParkableLease:
         """Lowers a budget that was raised for the restore, now that NVML shows all its use."""
 
         def write(folder: Folder) -> None:
-            for lease in self.with_parts(scan(folder, self.machine.uuids).leases)[:1]:
+            for lease in self._to_rewrite(folder)[:1]:
                 part = lease.parts[self.card.uuid]._replace(budget=self._own_budget(lease))
                 self._write(folder, lease._replace(parts={self.card.uuid: part}))
 
@@ -211,6 +211,14 @@ class ParkableLease:
         budget = lease.parts[self.card.uuid].budget
         is_raised = lease.id == self.id and self._raised and self._raised[1] == budget
         return self._raised[0] if self._raised and is_raised else budget
+
+    def _to_rewrite(self, folder: Folder) -> list[Lease]:
+        """Returns this lease and its parts. What we last wrote stands in for a deleted record."""
+        leases = scan(folder, self.machine.uuids).leases
+        found = self.with_parts([e if e.holder else self._written.get(e.id, e) for e in leases])
+        if not all(lease.holder for lease in found):
+            raise LedgerError("Its record is missing from the ledger.")
+        return found
 
     def _own(self, contents: Contents) -> Lease:
         for lease in contents.leases:

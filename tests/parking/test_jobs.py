@@ -305,6 +305,25 @@ def test_a_parked_task_comes_back_after_the_ledger_was_deleted(lab):
     eventually(lambda: not lab.leases())
 
 
+def test_a_grant_to_come_back_is_given_up_although_its_record_was_just_deleted(lab):
+    task, launcher = lab.holder("0.5"), lab.process()
+    task.signal(signal.SIGSTOP)  # Like a parked task, it cannot write its record again.
+    launcher("""
+        from gpusession._gpu.machine import Machine
+        from gpusession._parking.lease import ParkableLease
+        machine = Machine()
+        [record] = machine.ledger.read(machine.uuids).leases
+        lease = ParkableLease(machine, record, None)
+        lease.give_up()
+        machine.ledger.locked(lease.take_back, deadline=None)
+        os.unlink(f"{machine.ledger.location.path}/{record.id}.json")
+        lease.give_up()
+    """)
+    [lease] = lab.leases()
+    assert lease["pid"] == task.pid
+    assert lease["parked_seconds"] is not None
+
+
 def test_parked_tasks_die_with_their_caller(lab):
     caller = lab.process()
     caller(SWEEP.format([(job := Job(lab)).arguments]))
