@@ -28,7 +28,7 @@ def in_a_fork(function):
 def test_importing_loads_nothing_heavy(build):
     loaded = build(1).run("-c", "import sys, gpusession; print(*sys.modules)").stdout.split()
     assert "gpusession" in loaded
-    assert not {"pynvml", "ctypes", "gpusession._session"} & set(loaded)
+    assert not {"pynvml", "filelock", "ctypes", "gpusession._session"} & set(loaded)
 
 
 def test_a_claim_does_not_start_cuda(build):
