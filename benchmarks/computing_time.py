@@ -3,7 +3,7 @@
 python benchmarks/computing_time.py [PART ...]
 
 The parts are low, colleague, step, and the sweeps heavy, small and short. The heavy sweep takes
-about 11 minutes, colleague 6, and each of the others 3 or less.
+about 8 minutes, colleague 4, and each of the others 3 or less.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ LOADS = sys.executable, str(Path(__file__).absolute().with_name("loads.py"))
 RUN = sys.executable, "-m", "gpusession", "run"
 #: The kind and the steps of each sweep's jobs. Alone, they take about 20, 10 and 9 seconds.
 SWEEPS = {"heavy": ("heavy", 700), "small": ("small", 8000), "short": ("heavy", 130)}
-#: The values of --max-running that "auto" is compared with.
-BY_HAND = {"heavy": (3, 10), "small": (5, 10), "short": (5, 10)}
+#: The values of --max-running that "auto" is compared with. The release starts all ten at once.
+BY_HAND = {"heavy": (3,), "small": (5, 10), "short": (5, 10)}
 
 
 class Job:
@@ -99,9 +99,14 @@ def submit_ten(lab, name, *options):
     return lab.submit("--label", name, *options, "--file", "-", stdin=lines)
 
 
-def run_once(lab, name):
+def run_once(lab, version, name):
+    start = time.time()
     done = lab.command("run", "--mem", "6G", "--label", name, *LOADS, *SWEEPS[name])
     assert done.returncode == 0, done.stderr
+    report(
+        f"{version}: one {name} job alone",
+        f"{time.time() - start:.1f} s, of which its steps took {float(done.stdout):.1f} s",
+    )
 
 
 def beside_a_sweep(lab, version):
@@ -113,20 +118,21 @@ def beside_a_sweep(lab, version):
             time.sleep(3)
             ids = submit_ten(lab, "heavy", "--mem", "auto")
             # The whole sweep takes minutes. Its first jobs show how it is packed.
-            time.sleep(60)
-            share = colleague.speed(start + 3, time.time()) / alone
+            time.sleep(45)
+            shares = [colleague.speed(start + n, start + n + 5) / alone for n in range(3, 48, 5)]
             started = sum(job["id"] in ids and bool(job["started"]) for job in lab.history())
             lab.command("cancel", "--all")
         report(
             f"{version}: a colleague beside a sweep with {history}",
-            f"{share:.0%} of its speed; {started} of the sweep's jobs had started",
+            f"{statistics.mean(shares):.0%} of its speed, and {min(shares):.0%} in its worst 5 s; "
+            f"{started} of the sweep's jobs had started",
         )
         if history == "no history":
-            run_once(lab, "heavy")
+            run_once(lab, version, "heavy")
 
 
 def sweep_each_way(name, lab, version):
-    run_once(lab, name)
+    run_once(lab, version, name)
     ways = {"auto": ("--mem", "auto")}
     if version == TODAY:
         ways |= {f"{n} at a time": ("--mem", "6G", "--max-running", n) for n in BY_HAND[name]}

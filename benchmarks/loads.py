@@ -1,7 +1,8 @@
 """PyTorch jobs of three loads: ``loads.py KIND STEPS [FILE]``.
 
 *heavy* trains wide layers, *small* trains narrow ones, and *light* infers one row at a time. With
-STEPS 0 it works whenever FILE.go exists. It writes the time of each step to FILE.
+FILE it works whenever FILE.go exists, and writes the time of every fifth step to FILE. Otherwise it
+prints the seconds that its steps have taken.
 """
 
 import os
@@ -50,5 +51,7 @@ if __name__ == "__main__":
     step()
     if path:
         work_on_demand(step, *path)
+    start = time.perf_counter()
     for _ in range(int(steps)):
         step()
+    print(time.perf_counter() - start)

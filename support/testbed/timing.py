@@ -35,6 +35,8 @@ def installed_versions():
 
     A release comes from the git history, or from the folder that ``GPUSESSION_RELEASES`` names,
     which holds ``COMMIT/gpusession``. One that is in neither is left out.
+
+    Meanwhile it leaves the checkout, where ``python -m`` and ``-c`` would always find today's code.
     """
     with tempfile.TemporaryDirectory() as name:
         folder, sites = Path(name), {}
@@ -48,7 +50,12 @@ def installed_versions():
         bytecode = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / "gpusession", sites[TODAY] / "gpusession", ignore=bytecode)
         compileall.compile_dir(folder, quiet=1)
-        yield sites
+        before = Path.cwd()
+        os.chdir(folder)
+        try:
+            yield sites
+        finally:
+            os.chdir(before)
 
 
 def _extract(release, site):
@@ -80,6 +87,8 @@ def lab_with(gpus, site=None, **options):
         with contextlib.closing(Lab(folder, gpus and Machine(folder, gpus, **options))) as lab:
             if site:
                 lab.env["PYTHONPATH"] = f"{site}:{lab.env['PYTHONPATH']}"
+                imported = lab.run("-c", "import gpusession; print(gpusession.__file__)").stdout
+                assert imported.startswith(str(site)), f"it would measure {imported}"
             yield lab
 
 

@@ -45,9 +45,9 @@ def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab
         eventually(lambda: paused() == 3)
         if pause == 50:
             time.sleep(1)
-            before = list(map(steps, paths))
+            before_long_pause = list(map(steps, paths))
             time.sleep(61)
-            assert list(map(steps, paths)) == before
+            after_long_pause = list(map(steps, paths))
         urgent("is_working = False")
         eventually(lambda: not paused())
     check_all_run(paths)
@@ -57,3 +57,4 @@ def test_busy_frameworks_are_paused_a_hundred_times_and_end_equal_to_the_bit(lab
     again = [lab.submit("--mem", "4G", *TRAIN, p.name, p, steps(p))[0] for p in paths]
     assert lab.command("wait", timeout=300).returncode == 0  # They repeat every step.
     assert [weights(lab, id) for id in ids] == [weights(lab, id) for id in again]
+    assert after_long_pause == before_long_pause
