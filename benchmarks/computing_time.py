@@ -3,7 +3,7 @@
 python benchmarks/computing_time.py [PART ...]
 
 The parts are low, colleague, step, and the sweeps heavy, small and short. The heavy sweep takes
-about 8 minutes, colleague 4, and each of the others 3 or less.
+about 10 minutes, colleague 4, and each of the others 3 or less.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from testbed.timing import RELEASES, TODAY, installed_versions, lab_on_first_gpu
 
 LOADS = sys.executable, str(Path(__file__).absolute().with_name("loads.py"))
 RUN = sys.executable, "-m", "gpusession", "run"
-#: The kind and the steps of each sweep's jobs. Alone, they take about 20, 10 and 9 seconds.
+#: The kind and the steps of each sweep's jobs. Alone, they take about 20, 11 and 9 seconds.
 SWEEPS = {"heavy": ("heavy", 700), "small": ("small", 8000), "short": ("heavy", 130)}
 #: The values of --max-running that "auto" is compared with. The release starts all ten at once.
 BY_HAND = {"heavy": (3,), "small": (5, 10), "short": (5, 10)}
@@ -36,10 +36,12 @@ class Job:
             (site := lab.folder / "other-user").mkdir(exist_ok=True)
             (site / "sitecustomize.py").write_text(f"import os; os.getuid = lambda: {user}")
             settings["PYTHONPATH"] = f"{site}:{lab.env['PYTHONPATH']}"
+            settings["USER"] = name  # Without it, PyTorch looks that id up, and fails.
         self._process = lab.process(prefix=command, **settings)
 
     def wait_until_ready(self):
-        eventually(self._path.exists, within=90)
+        eventually(lambda: self._path.exists() or self._process.done(), within=90)
+        assert self._path.exists(), self._process.said
 
     @contextlib.contextmanager
     def working(self):
