@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Parker:
         #: Whether it has kept its room, since it was wanted back as its memory left.
         self._has_kept_room = False
         self._refusals, self._next_try = 0, 0.0
+        self._has_shown_an_error = False
         self.is_closed = False
 
     def readiness(self) -> str | None:
@@ -159,7 +161,8 @@ class Parker:
                     return self._restore()
             except AcquireTimeoutError:
                 self.found_no_room()
-            except (GpuSessionError, CannotPark, OSError):  # It waits for better times, unharmed.
+            except Exception as error:  # Nobody else would bring it back, so it tries again.
+                self._show_if_unforeseen(error)
                 time.sleep(0.05 if self.return_mode() != self._current_mode else 0.5)
         return None
 
@@ -260,13 +263,23 @@ class Parker:
     def _undo(self) -> CannotPark | None:
         """Restores it after a refusal. It has kept its room, but some memory may have left."""
         while not self.is_closed:
-            with suppress(CannotPark, GpuSessionError, OSError):
+            try:
                 if self._has_lost_its_tracer():
                     self._take_over()
                 if self._is_really_free():
                     return self._restore()
+            except Exception as error:
+                self._show_if_unforeseen(error)
             time.sleep(0.2)
         return None
+
+    def _show_if_unforeseen(self, error: Exception) -> None:
+        """Shows only the first, since the same may come at every try."""
+        is_foreseen = isinstance(error, (GpuSessionError, CannotPark, OSError))
+        if not is_foreseen and not self._has_shown_an_error:
+            self._has_shown_an_error = True
+            with suppress(OSError):  # The disk of its log may be full.
+                traceback.print_exception(error)
 
     def _regain(self, mode: ReturnMode) -> bool:
         assert self.checkpoint is not None

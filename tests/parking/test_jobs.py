@@ -324,6 +324,29 @@ def test_a_grant_to_come_back_is_given_up_although_its_record_was_just_deleted(l
     assert lease["parked_seconds"] is not None
 
 
+FAIL_TWICE = """
+import sys
+if "_queue.runner" in " ".join(sys.orig_argv):
+    from gpusession._parking.parker import Parker
+    errors, is_really_free = [MemoryError("a passing fault")] * 2, Parker._is_really_free
+    def fail_twice(parker):
+        if errors:
+            raise errors.pop()
+        return is_really_free(parker)
+    Parker._is_really_free = fail_twice
+"""
+
+
+def test_a_job_comes_back_after_an_unforeseen_error_on_its_way(lab):
+    (lab.folder / "sitecustomize.py").write_text(FAIL_TWICE)
+    lab.env["PYTHONPATH"] = f"{lab.folder}:{lab.env['PYTHONPATH']}"
+    id = start_low(lab, job := Job(lab))
+    assert lab.command("park", id).returncode == 0
+    assert lab.command("resume", id).returncode == 0
+    job.check_runs()
+    assert lab.command("logs", id).stdout.count("MemoryError: a passing fault") == 1
+
+
 def test_parked_tasks_die_with_their_caller(lab):
     caller = lab.process()
     caller(SWEEP.format([(job := Job(lab)).arguments]))
