@@ -52,6 +52,13 @@ class ProcessTree:
                 if process.status() == psutil.STATUS_STOPPED:  # Or it could not act on that.
                     process.resume()
 
+    def resume(self) -> None:
+        """Continues those of its processes that are stopped."""
+        for process in self.members():
+            with suppress(psutil.Error):
+                if process.status() == psutil.STATUS_STOPPED:
+                    process.resume()
+
     def is_gone(self) -> bool:
         """Returns whether all the processes that have been found so far have ended."""
         return not any(_alive(self._known))

@@ -27,7 +27,7 @@ def unpause(store: Store) -> None:
 
 def unpause_before_signal(store: Store, found: Sequence[Job]) -> None:
     """Blocks until these cancelled jobs are unlocked. A locked job cannot run a signal handler."""
-    paused = {job.id: job for job in found if job.paused}
+    paused = ordered = _pauses_of(store, found)
     for job in paused.values():
         with suppress(StoreError):
             orders.give(store.folder, job.token or "", Order.RESUME)
@@ -37,8 +37,32 @@ def unpause_before_signal(store: Store, found: Sequence[Job]) -> None:
         unpause(store)
         paused = {job.id: job for job in store.read(jobs.paused) if job.id in paused}
     for job in paused.values():
+        _continue_if_stopped(job)  # As after Ctrl-Z. Its signal would continue it anyway.
         with suppress(StoreError):
             _unlock(store, job)
+    # An order that was not taken up would put an enclosing job first in line after its next park.
+    for id in ordered.keys() - {job.id for job in found}:
+        orders.withdraw(store.folder, ordered[id].token or "", Order.RESUME)
+
+
+def _pauses_of(store: Store, found: Sequence[Job]) -> dict[int, Job]:
+    """Returns, by id, those of these jobs that are paused, and paused jobs that they run inside."""
+    from .._os.process_tree import ProcessTree
+
+    pauses = {job.id: job for job in found if job.paused}
+    others = [job for job in store.read(jobs.paused) if job.id not in pauses] if found else []
+    if others:
+        trees = (ProcessTree(job.pid, job.pid_started) for job in found)
+        pids = {process.pid for tree in trees for process in tree.members()}
+        pauses |= {job.id: job for job in others if any(pid in pids for pid, _ in job.paused or ())}
+    return pauses
+
+
+def _continue_if_stopped(job: Job) -> None:
+    from .._os.process_tree import ProcessTree
+
+    for pid, started in job.paused or ():
+        ProcessTree(pid, started).resume()
 
 
 def _unlock(store: Store, job: Job) -> None:

@@ -14,7 +14,7 @@ from .._caps import console
 from .._core import load
 from .._core.model import Lease
 from .._os.descriptors import Descriptor
-from .._os.process_tree import start_time
+from .._os.process_tree import GRACE, start_time
 from .._store.folder import StoreError
 from .._store.recorder import Recorder
 from ..errors import GpuSessionError
@@ -59,7 +59,9 @@ class Pauser:
                 self._hear_from_tracer(wait=False)
                 if self._is_awaiting_answer or time.monotonic() < self._runs_until:
                     return
-                if self.is_paused and self._has_to_run():
+                if self.is_paused and self._take_order_to_run():
+                    self.let_run(GRACE)
+                elif self.is_paused and self._holds_up_claims():
                     self.let_run(0.5)
                 elif whom := self._pause_for(can_be_parked=can_be_parked):
                     self._pause(whom)
@@ -104,13 +106,16 @@ class Pauser:
     def _own_lease(self) -> Lease | None:
         return next(iter(self._lease.with_parts(self._watch.snapshot.leases)), None)
 
-    def _has_to_run(self) -> bool:
-        """Returns whether `cancel` is about to send a signal, or the job holds up every claim."""
+    def _take_order_to_run(self) -> bool:
+        """Returns whether `cancel` is about to signal the job, or a job that runs inside it."""
         folder, token = self._recorder.folder, self._recorder.token_name
         if token and orders.read(folder, token) is Order.RESUME:
             orders.withdraw(folder, token, Order.RESUME)
             return True
-        # A locked process hangs in its own calls to NVML, which it makes under the ledger's lock.
+        return False
+
+    def _holds_up_claims(self) -> bool:
+        """A locked process hangs in its calls to NVML, which it makes under the ledger's lock."""
         had_it = self._had_the_ledger
         self._had_the_ledger = self._lease.machine.ledger.is_locked_by(self._locked)
         return had_it and self._had_the_ledger

@@ -66,6 +66,8 @@ def _describe(attempt: AttemptRow, job: Job) -> str:
     text = show_time(attempt.started)
     if attempt.ended:
         text += f" for {show_duration(attempt.ended - attempt.started)}"
+    if attempt.paused_seconds >= 1:
+        text += f" ({show_duration(attempt.paused_seconds)} of it paused)"
     if attempt.number == job.attempts and job.gpus:
         text += f" on GPU {','.join(map(str, job.gpus))}"
     peak = "?" if attempt.peak is None else show(attempt.peak)
