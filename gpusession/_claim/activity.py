@@ -48,8 +48,9 @@ class Activity:
         #: It allows for the time until the next sample, so that a busy lease never looks idle.
         self.idle_after = limit + self._longest_period + 2 if limit < 2**32 else None
         self.start()
-        #: The load that its job has had before.
+        #: The load that its job has had before, or else has had with other arguments.
         self.expected: Load | None = None
+        self.guessed: Load | None = None
         self._period = 0.0
         self._memory: object = None
         self._cpu_seconds = self._cpu_excess = 0.0
@@ -67,7 +68,9 @@ class Activity:
         return self._meter.load() if self._meter else None
 
     def published_load(self) -> Load | None:
-        return self._meter.combined_with(self.expected) if self._meter else self.expected
+        if self._meter is None or self._meter.load() is None:
+            return self.expected
+        return self._meter.combined_with(self.expected or self.guessed)
 
     def may_be_working(self, lease: Lease) -> bool:
         """Take a sample if one is due, and return whether it shows work or cannot rule it out."""

@@ -9,7 +9,7 @@ from .._core.request import Identity
 from .._gpu.machine import Machine
 from .._os.native import system
 from .._store import memory_samples
-from .._store.database import Store
+from .._store.database import Database, Store
 from .._store.folder import StoreError
 
 #: Seconds. A process that has worked this recently counts as working.
@@ -20,9 +20,15 @@ def with_load(want: Want, machine: Machine, identity: Identity | None) -> Want:
     """Adds the load that the job has had before, and the GPUs where others are seen working."""
     if identity:
         with suppress(StoreError):
-            expected = Store(timeout=2).read(lambda db: memory_samples.load_of(db, identity))
-            want = want._replace(load=expected)
+            want = Store(timeout=2).read(lambda db: _with_earlier_load(want, db, identity))
     return want._replace(seen_working=_unpublished_work(want, machine))
+
+
+def _with_earlier_load(want: Want, db: Database, identity: Identity) -> Want:
+    earlier = memory_samples.load_of(db, identity)
+    if earlier and not memory_samples.has_load_with_these_arguments(db, identity):
+        return want._replace(guessed_load=earlier)
+    return want._replace(load=earlier)
 
 
 def _unpublished_work(want: Want, machine: Machine) -> tuple[str, ...]:

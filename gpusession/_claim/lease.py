@@ -93,7 +93,7 @@ class HeldLease:
             since = max(now, within.since + 0.001) if within else now
             lease = Lease(fresh_id(), self.holder, parts, size, since, now, want.parent)
             self.activity.start()
-            self.activity.expected = want.load
+            self.activity.expected, self.activity.guessed = want.load, want.guessed_load
             lease = lease._replace(idle_after=self.activity.idle_after, watcher=os.getpid())
             lease = want.as_lease(lease)
             self.entry = Entry(self.machine.ledger.location, lease)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from itertools import takewhile
 
 from .accounting import Room, rooms
 from .model import Lease, Load, Process, Reading, Snapshot, Want
@@ -13,6 +14,9 @@ LIGHT_TOGETHER = 0.5
 #: One user's "auto" jobs fill a GPU at the first sum. Up to the second, the next one may start
 #: early, so that its start-up is over when the others have done their work.
 _FULL, _FULL_WITH_OVERLAP = 0.7, 1.7
+#: Beside a working colleague, who would pay for any overlap, they fill it at this sum. Jobs that
+#: are alike then add up to less than 1.
+_FULL_IF_SHARED = 0.5
 
 
 class LoadMeter:
@@ -75,10 +79,8 @@ def bar(room: Room, want: Want, uid: int, now: float) -> Fit | None:
         own = [lease for lease in own if want.low or not lease.low]
         others = (lease for lease in leases if _uid(lease) != uid and lease.low <= want.low)
         is_shared = has_unlisted_work or any(lease.working for lease in others)
-        if _is_full(own, want.load, now, is_shared=is_shared):
-            jobs = "job has" if len(own) == 1 else "jobs have"
-            detail = f'your {len(own)} "auto" {jobs} enough work for it, and more would be slower'
-            return Fit(cause="load", detail=detail)
+        if _is_full(own, now, is_shared=is_shared):
+            return Fit(cause="load", detail='your "auto" jobs here already count as a full load')
     return None
 
 
@@ -117,7 +119,10 @@ def is_in_a_waiters_way(snapshot: Snapshot, lease: Lease) -> bool:
     waiters = [w for w in snapshot.waiters if not (w.want.low or w.stopped or w.want.parent)]
     for uuid, room in rooms(snapshot).items() if waiters else ():
         without = room.with_tenants(t for t in room.tenants if t.lease.id != lease.id)
-        cases = (room, without), (room.keeping([lease.id]), without.keeping(()))
+        cases = [(room, without), (room.keeping([lease.id]), without.keeping(()))]
+        if lease.low:  # The waiter may need the room of several low jobs, and of none by itself.
+            normal = room.with_tenants(t for t in room.tenants if not t.lease.low)
+            cases.append((_after_other_low_jobs(room, lease), normal))
         for waiter in waiters:
             is_wanted = uuid in lease.parts and uuid in waiter.open_gpus
             if is_wanted and any(lets_in(waiter.want, full, freed) for full, freed in cases):
@@ -125,11 +130,22 @@ def is_in_a_waiters_way(snapshot: Snapshot, lease: Lease) -> bool:
     return False
 
 
-def _is_full(own: Sequence[Lease], wanted: Load | None, now: float, *, is_shared: bool) -> bool:
-    unknown = 1 if is_shared else 0
-    total = sum(lease.load.share if lease.load else unknown for lease in own)
-    if is_shared:  # The colleague would pay for any overlap.
-        return total >= _FULL or total + (wanted.share if wanted else unknown) > 1
+def _after_other_low_jobs(room: Room, lease: Lease) -> Room:
+    """Returns the room without the low jobs that give way before this one.
+
+    Those are the ones that can be parked, and then the larger ones.
+    """
+    low = (tenant for tenant in room.tenants if tenant.lease.low)
+    order = sorted(low, key=lambda t: (t.lease.offer is None, -t.amount, t.lease.id))
+    earlier = set(takewhile(lambda id: id != lease.id, (tenant.lease.id for tenant in order)))
+    return room.with_tenants(t for t in room.tenants if t.lease.id not in earlier)
+
+
+def _is_full(own: Sequence[Lease], now: float, *, is_shared: bool) -> bool:
+    """The new job's own load does not count, or light jobs would pass a heavy one for good."""
+    if is_shared:
+        return sum(lease.load.share if lease.load else 1 for lease in own) >= _FULL_IF_SHARED
+    total = sum(lease.likely_load.share for lease in own if lease.likely_load)
     if total < _FULL:
         return False
     if total >= _FULL_WITH_OVERLAP:
@@ -138,7 +154,7 @@ def _is_full(own: Sequence[Lease], wanted: Load | None, now: float, *, is_shared
     # truth all of that comes one start-up later, which is just what the next job needs.
     done_at = -math.inf
     for lease in sorted(own, key=lambda lease: lease.since):
-        if load := lease.load:
+        if load := lease.likely_load:
             work = math.inf if load.seconds is None else load.share * load.seconds
             done_at = max(done_at, lease.since) + work
     return now < done_at

@@ -172,6 +172,7 @@ class Lease(NamedTuple):
     #: Whether ``mem="auto"`` has sized it, and so packs it by load.
     auto: bool = False
     load: Load | None = None
+    guessed_load: Load | None = None
     #: Whether it is working on the GPU now. None if it does not say.
     working: bool | None = None
     #: If it is paused, for whom.
@@ -180,6 +181,10 @@ class Lease(NamedTuple):
     parkable: bool = False
     #: Whether an earlier release has granted it, which knows nothing of house rules.
     is_unruled: bool = False
+
+    @property
+    def likely_load(self) -> Load | None:
+        return self.load or self.guessed_load
 
     @property
     def is_leaving(self) -> bool:
@@ -221,6 +226,9 @@ class Want(NamedTuple):
     #: Whether it is packed by load, and the load that its job has had before.
     auto: bool = False
     load: Load | None = None
+    #: If `load` is not known, that of its runs with other arguments. Those may have been small
+    #: trials, so nothing that protects a neighbour may rest on it.
+    guessed_load: Load | None = None
     #: The GPUs on which it has seen work that no lease publishes, such as an outsider's.
     seen_working: tuple[str, ...] = ()
     #: Whether it is low, and could be parked on each of its GPUs.
@@ -237,7 +245,8 @@ class Want(NamedTuple):
     def as_lease(self, lease: Lease) -> Lease:
         """Return *lease* with all that it keeps of this request."""
         lease = lease._replace(low=self.low, limits=self.limits, server=self.server)
-        return lease._replace(auto=self.auto, load=self.load, parkable=self.parkable)
+        lease = lease._replace(load=self.load, guessed_load=self.guessed_load)
+        return lease._replace(auto=self.auto, parkable=self.parkable)
 
     @property
     def awaited(self) -> Size:

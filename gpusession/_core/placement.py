@@ -215,7 +215,7 @@ def _work(
         for lease in found:
             # Jobs that start together would otherwise all go to the GPU that is quiet just now.
             if lease.working or (now - lease.since < _START_UP and not lease.released):
-                total += lease.load.while_working if lease.load else 1
+                total += lease.likely_load.while_working if lease.likely_load else 1
         work[uuid] = round(total, 1)
     return work
 

@@ -59,6 +59,14 @@ def load_of(db: Database, identity: Identity) -> Load | None:
     return whole.updated_by(latest) if whole else latest
 
 
+def has_load_with_these_arguments(db: Database, identity: Identity) -> bool:
+    query = (
+        "SELECT id FROM runs WHERE arguments = ? AND load_figures IS NOT NULL "
+        "AND outcome != 'out_of_memory' LIMIT 1"
+    )
+    return any(db.select(query, _hashes(identity)[1]))
+
+
 def _highest_load(db: Database, identity: Identity, condition: str) -> Load | None:
     job, arguments = _hashes(identity)
     for column, value, recent in (("arguments", arguments, RECENT_SAME), ("job", job, RECENT_ANY)):

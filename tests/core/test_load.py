@@ -9,6 +9,7 @@ from gpusession._core.model import (
     Holder,
     Lease,
     Load,
+    Offer,
     Part,
     Process,
     Reading,
@@ -84,10 +85,27 @@ def test_an_unknown_load_counts_in_full_where_another_user_works():
     assert len(grants([], auto(None)._replace(seen_working=("a",)), how_many=10)) == 1
 
 
-@pytest.mark.parametrize(("share", "at_once"), [(1, 1), (0.64, 1), (0.45, 2), (0.27, 3), (0.09, 8)])
+@pytest.mark.parametrize(("share", "at_once"), [(1, 1), (0.64, 1), (0.45, 2), (0.27, 2), (0.09, 6)])
 def test_beside_a_colleague_a_sweep_stays_within_one_gpus_worth(share, at_once):
     colleague = lease("x", user=2, working=True)
     assert len(grants([colleague], auto(Load(share, 1, 20)), how_many=10)) == at_once
+
+
+@pytest.mark.parametrize("light_jobs", range(12))
+@pytest.mark.parametrize("first", [HEAVY, None])
+def test_beside_a_colleague_no_light_job_passes_its_owners_earlier_one(first, light_jobs):
+    own = [lease(str(n), auto=True, load=LIGHT) for n in range(light_jobs)]
+    leases = [*own, lease("x", user=2, working=True)]
+    assert grants(leases, auto(first)) == grants(leases, auto(LIGHT))
+
+
+def test_a_guessed_load_packs_a_sweep_but_costs_a_colleague_nothing():
+    heavy, light = (auto(None)._replace(guessed_load=guess) for guess in (HEAVY, LIGHT))
+    assert len(grants([], heavy, how_many=10)) == 1
+    assert len(grants([], light, how_many=10)) == 10
+    colleague = lease("x", user=2, working=True, load=LIGHT)
+    assert len(grants([colleague], light, how_many=10)) == 1
+    assert not grants([colleague], light._replace(auto=False, low=True))
 
 
 def test_the_next_job_starts_early_unless_a_colleague_would_pay_for_that():
@@ -140,3 +158,20 @@ def test_light_low_jobs_do_not_add_up_to_a_heavy_one():
     lows = [lease(str(n), low=True, load=LIGHT, working=True, since=n) for n in range(8)]
     state, working = snapshot([normal, *lows]), [Process(7, GiB, lease="n")]
     assert [load.pause_for(state, low, working) is None for low in lows] == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("wanted", "parkable", "in_the_way"),
+    [(20, "", ""), (45, "", "x"), (55, "", "xy"), (70, "", "xyz"), (55, "z", "xz"), (79, "", "")],
+)
+def test_a_waiter_may_need_the_room_of_several_low_jobs(wanted, parkable, in_the_way):
+    def holding(id, gibibytes, **fields):
+        return lease(id, **fields)._replace(parts={"a": Part(gibibytes * GiB)})
+
+    offers = {id: Offer("now") for id in parkable}
+    sizes = {"x": 21, "y": 13, "z": 14 if parkable else 12}
+    lows = [holding(id, size, low=True, offer=offers.get(id)) for id, size in sizes.items()]
+    want = Want(Size(nbytes=wanted * GiB), 1, ("a",))
+    server = holding("server", 5, user=2, idle_since=0)
+    state = snapshot([*lows, server], [Waiter("w", Holder(3, "user3", 3, True), want, 1, 1)])
+    assert "".join(low.id for low in lows if load.is_in_a_waiters_way(state, low)) == in_the_way

@@ -7,6 +7,8 @@ from hypothesis import Phase, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gpusession._core import queue, turns
+from gpusession._core.accounting import rooms
+from gpusession._core.load import bar
 from gpusession._core.model import (
     Card,
     Holder,
@@ -306,6 +308,15 @@ class Server(RuleBasedStateMachine):
             for id, verdict in self.verdicts().items():
                 assert verdict.grant == verdicts[id].grant
         self.waiters = everyone
+
+    @invariant()
+    def load_lets_no_light_job_pass_its_users_other_jobs(self):
+        unknown = Want(SMALL[0], 1, tuple(CAPACITY), auto=True)
+        light = unknown._replace(load=Load(0.01, 0.01, 1))
+        for room, user in itertools.product(rooms(self.snapshot()).values(), range(3)):
+            for seen in ((), tuple(CAPACITY)):
+                wants = (want._replace(seen_working=seen) for want in (unknown, light))
+                assert len({bar(room, want, user, 0) for want in wants}) == 1
 
     @invariant()
     def earlier_releases_keep_no_gpu_for_a_waiter_that_may_not_have_it(self):

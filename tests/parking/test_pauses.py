@@ -1,6 +1,7 @@
 """A low job is paused while others work, and no job is ever left locked."""
 
 import os
+import shlex
 import signal
 import sys
 import time
@@ -136,6 +137,7 @@ def test_time_in_which_it_is_paused_does_not_count(lab):
     other.kill()
     finish(lab)
     assert lab.history()[0]["ran"] < 8
+    assert "of it paused" in " ".join(lab.command("history", 1).stdout.split())
 
 
 @pytest.mark.parametrize("how", ["cancel", pytest.param("Ctrl-C", marks=slow)])
@@ -149,6 +151,44 @@ def test_it_is_unlocked_so_that_its_handler_runs(lab, how):
     launcher.process.wait(30)
     assert ("saved" if how == "cancel" else "KeyboardInterrupt") in launcher.said
     assert lab.states() == {1: "cancelled"}
+
+
+@slow
+def test_its_handler_runs_when_it_is_cancelled_after_ctrl_z(lab):
+    launcher = start(lab, "run", job := Job(lab, "job", 500, "saves"))
+    pause(lab, job)
+    os.killpg(launcher.pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+    assert lab.command("cancel", 1).returncode == 0
+    assert "saved" in launcher.said
+
+
+@slow
+def test_the_handler_runs_of_a_job_that_is_cancelled_inside_a_paused_one(lab):
+    job = Job(lab, "job", 500, "saves")
+    script = shlex.join([*GPUSESSION, "run", "--mem", "2G", *job.words]) + "; sleep 100"
+    lab.submit("--priority", "low", "--mem", "8G", "--", "sh", "-c", script)
+    job.check_runs()
+    [job.pid] = lab.machine.processes(0)
+    pause(lab, job)
+    assert lab.command("cancel", 2).returncode == 0
+    assert "saved" in lab.command("logs", 1).stdout
+    assert lab.states() == {1: "running", 2: "cancelled"}
+
+
+@slow
+def test_two_that_cannot_be_parked_run_on_if_a_waiter_needs_the_room_of_both(lab):
+    jobs = [Job(lab, name, 500, "managed") for name in "ab"]
+    for job in jobs:
+        lab.submit("--priority", "low", "--mem", "3G", *job.words)
+        job.check_runs()
+    neighbour(lab)("is_working = True")
+    eventually(lambda: sum(lease["paused"] for lease in lab.leases()) == 2)
+    waiter = lab.waiter("'20GiB'", GPUSESSION_STATE=str(lab.folder / "colleague"))
+    for id in (1, 2):
+        eventually(lambda id=id: "a waiter needs its room" in lab.command("logs", id).stdout)
+    (lab.folder / "stop").touch()
+    assert waiter.result(30) == 0
 
 
 @slow
