@@ -68,9 +68,9 @@ class Activity:
         return self._meter.load() if self._meter else None
 
     def published_load(self) -> Load | None:
-        if self._meter is None or self._meter.load() is None:
+        if self._meter is None:
             return self.expected
-        return self._meter.combined_with(self.expected or self.guessed)
+        return self._meter.combined_with(self.expected, self.guessed)
 
     def may_be_working(self, lease: Lease) -> bool:
         """Take a sample if one is due, and return whether it shows work or cannot rule it out."""

@@ -46,11 +46,12 @@ class LoadMeter:
             return Load(while_working, while_working, None)
         return Load(share, while_working, round(self._seconds, 1))
 
-    def combined_with(self, expected: Load | None) -> Load | None:
+    def combined_with(self, expected: Load | None, guessed: Load | None = None) -> Load | None:
         """Returns the load that a lease publishes, from its job's history and from this run."""
         measured = self.load()
         if measured is None:
-            return expected
+            return expected  # A guess alone must not pass for a known load.
+        expected = expected or guessed
         if expected is None:
             return measured._replace(seconds=None)  # How long it will go on is not known.
         if measured.seconds is None and expected.seconds is not None:

@@ -49,15 +49,13 @@ class ProcessTree:
         for process in self.members():
             with suppress(psutil.Error):
                 process.terminate()
-                if process.status() == psutil.STATUS_STOPPED:  # Or it could not act on that.
-                    process.resume()
+                _resume_if_stopped(process)  # Or it could not act on that.
 
     def resume(self) -> None:
         """Continues those of its processes that are stopped."""
         for process in self.members():
             with suppress(psutil.Error):
-                if process.status() == psutil.STATUS_STOPPED:
-                    process.resume()
+                _resume_if_stopped(process)
 
     def is_gone(self) -> bool:
         """Returns whether all the processes that have been found so far have ended."""
@@ -95,6 +93,11 @@ def start_time(pid: int) -> float | None:
         return psutil.Process(pid).create_time()
     except psutil.Error:
         return None
+
+
+def _resume_if_stopped(process: psutil.Process) -> None:
+    if process.status() == psutil.STATUS_STOPPED:
+        process.resume()
 
 
 def _alive(processes: Iterable[psutil.Process]) -> Iterator[psutil.Process]:

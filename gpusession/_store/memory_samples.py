@@ -60,24 +60,24 @@ def load_of(db: Database, identity: Identity) -> Load | None:
 
 
 def has_load_with_these_arguments(db: Database, identity: Identity) -> bool:
-    query = (
-        "SELECT id FROM runs WHERE arguments = ? AND load_figures IS NOT NULL "
-        "AND outcome != 'out_of_memory' LIMIT 1"
-    )
-    return any(db.select(query, _hashes(identity)[1]))
+    _, arguments = _hashes(identity)
+    return bool(_latest_loads(db, "arguments", arguments, "load_figures IS NOT NULL", 1))
 
 
 def _highest_load(db: Database, identity: Identity, condition: str) -> Load | None:
     job, arguments = _hashes(identity)
     for column, value, recent in (("arguments", arguments, RECENT_SAME), ("job", job, RECENT_ANY)):
-        query = (
-            f"SELECT load_figures FROM runs WHERE {column} = ? AND {condition} "
-            "AND outcome != 'out_of_memory' ORDER BY id DESC LIMIT ?"
-        )
-        loads = [Load(*row["load_figures"]) for row in db.select(query, value, recent)]
-        if loads:
+        if loads := _latest_loads(db, column, value, condition, recent):
             return max(loads, key=lambda load: load.share)
     return None
+
+
+def _latest_loads(db: Database, column: str, value: str, condition: str, most: int) -> list[Load]:
+    query = (
+        f"SELECT load_figures FROM runs WHERE {column} = ? AND {condition} "
+        "AND outcome != 'out_of_memory' ORDER BY id DESC LIMIT ?"
+    )
+    return [Load(*row["load_figures"]) for row in db.select(query, value, most)]
 
 
 def _hashes(identity: Identity) -> list[str]:
